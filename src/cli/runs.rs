@@ -1,0 +1,41 @@
+//! `evalwright runs`.
+
+use clap::Args;
+
+use super::{Exit, Format, Refusal, output};
+use crate::store::run::{Counts, Row};
+use crate::store::{FORMAT_VERSION, Store};
+use crate::{report, text};
+
+#[derive(Args)]
+pub struct Runs {
+    /// Only the newest N
+    #[arg(long, value_name = "N")]
+    last: Option<usize>,
+    /// Only the runs of the pipeline with this name
+    #[arg(long, value_name = "NAME")]
+    pipeline: Option<String>,
+    /// How to print the list
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    pub(super) format: Format,
+}
+
+impl Runs {
+    pub(super) fn run(&self, store: &Store) -> Result<Exit, Refusal> {
+        let mut runs = store.runs(&store.run_ids()?, output::warning)?;
+        runs.retain(|run| self.pipeline.as_ref().is_none_or(|name| *name == run.pipeline));
+        runs.truncate(self.last.unwrap_or(usize::MAX));
+        for run in runs.iter_mut().filter(|run| run.finished_at.is_none()) {
+            run.counts =
+                Counts::of(&Row::read_all(&store.run_folder(&run.run_id)).map_err(output::warning).unwrap_or_default());
+        }
+        if self.format == Format::Json {
+            output::json(&serde_json::json!({"format_version": FORMAT_VERSION, "runs": runs}));
+        } else if runs.is_empty() {
+            output::aside(&format!("No runs in `{}`.", text::path(store.root())));
+        } else {
+            output::result(&report::runs::list(&runs, |run| store.is_running(&run.run_id)));
+        }
+        Ok(Exit::Passed)
+    }
+}

@@ -1,0 +1,71 @@
+//! The figures of a cell.
+
+use indexmap::IndexMap;
+
+use crate::rule::Metric;
+use crate::stats;
+use crate::store::run::{CellResult, Counts, Row};
+
+/// A metric's value, and how many trials it rests on.
+pub struct Figure {
+    pub value: Option<f64>,
+    pub trials: usize,
+}
+
+/// What `read` gives for each trial that has a score, by task.
+fn by_task(rows: &[&Row], read: impl Fn(&Row) -> Option<f64>) -> Vec<Vec<f64>> {
+    let mut tasks = IndexMap::<&str, Vec<f64>>::new();
+    for row in rows.iter().filter(|row| row.score.is_some()) {
+        if let Some(value) = read(row) {
+            tasks.entry(&row.task).or_default().push(value);
+        }
+    }
+    tasks.into_values().collect()
+}
+
+pub fn figure(rows: &[&Row], metric: Metric) -> Figure {
+    let mut tasks = by_task(rows, |row| match metric {
+        Metric::Mean | Metric::PassAt(_) => row.score,
+        Metric::Cost => row.usage.cost_usd,
+        Metric::Duration => row.agent_sec,
+    });
+    let value = match metric {
+        Metric::PassAt(k) => {
+            // A task with too few scores says nothing of pass@k, so all its trials count as missing.
+            tasks.retain(|scores| scores.len() >= k as usize);
+            stats::pass_at(&tasks, k as usize)
+        }
+        _ => stats::mean_of_tasks(&tasks),
+    };
+    Figure { value, trials: tasks.iter().map(Vec::len).sum() }
+}
+
+/// `None` if there is no row.
+pub fn cell_result(rows: &[&Row]) -> Option<CellResult> {
+    let first = rows.first()?;
+    let scores = by_task(rows, |row| row.score);
+    let attempts = rows.iter().map(|row| row.attempt).max()?;
+    let finished = || rows.iter().filter(|row| row.status.is_final());
+    Some(CellResult {
+        step: first.step.clone(),
+        cell: first.cell.clone(),
+        target: first.target.clone(),
+        counts: Counts::of(rows.iter().copied()),
+        scored: scores.iter().map(Vec::len).sum(),
+        scored_tasks: scores.len(),
+        mean: stats::mean_of_tasks(&scores),
+        interval: stats::interval(&scores),
+        pass_at: [1, attempts].into_iter().map(|k| (k, stats::pass_at(&scores, k as usize))).collect(),
+        duration_sec: rows.iter().filter_map(|row| row.duration_sec).fold(0.0, |sum, seconds| sum + seconds),
+        cost_usd: finished().next().and_then(|_| finished().map(|row| row.usage.cost_usd).sum()),
+    })
+}
+
+/// The figures of every cell that has rows, in order of first appearance.
+pub fn cell_results(rows: &[Row]) -> Vec<CellResult> {
+    let mut cells = IndexMap::<_, Vec<&Row>>::new();
+    for row in rows {
+        cells.entry((&row.step, &row.cell)).or_default().push(row);
+    }
+    cells.values().filter_map(|rows| cell_result(rows)).collect()
+}

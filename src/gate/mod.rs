@@ -1,0 +1,7 @@
+//! Figures and verdicts, from the rows of one cell.
+
+mod figures;
+mod threshold;
+
+pub use figures::{cell_result, cell_results};
+pub use threshold::judge;

@@ -1,0 +1,31 @@
+//! A build system for AI agent evaluations. `docs/architecture.md` is the map of this source.
+
+mod agent;
+mod cli;
+mod dataset;
+mod diagnostic;
+mod digest;
+mod event;
+mod gate;
+mod git;
+mod job;
+mod log;
+mod manifest;
+mod parallel;
+mod plan;
+mod report;
+mod rule;
+mod run;
+mod sandbox;
+mod secret;
+mod stats;
+mod store;
+mod text;
+mod tree;
+mod trial;
+mod usage;
+
+fn main() -> std::process::ExitCode {
+    sandbox::local::serve_if_asked();
+    cli::main()
+}

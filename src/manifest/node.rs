@@ -1,0 +1,197 @@
+//! A YAML value that remembers where it was written.
+
+use serde_json::Value as Json;
+
+use crate::diagnostic::Span;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub span: Span,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+pub enum Kind {
+    Scalar(Scalar),
+    List(Vec<Node>),
+    Map(Vec<Field>),
+    /// Stands for a value whose error has been reported, so that the rest can still be checked.
+    Broken,
+}
+
+#[derive(Clone, Debug)]
+pub struct Field {
+    pub key: String,
+    pub key_span: Span,
+    pub value: Node,
+}
+
+/// Both readings are kept, so `2.10` is 2.1 where a number is due and "2.10" where text is.
+#[derive(Clone, Debug)]
+pub struct Scalar {
+    pub text: String,
+    pub value: Json,
+    /// Made by a template or given on the command line, and so never a template itself.
+    pub rendered: bool,
+}
+
+impl Scalar {
+    pub fn string(text: &str) -> Self {
+        Self { text: text.to_owned(), value: text.into(), rendered: false }
+    }
+
+    /// An unquoted scalar, typed by YAML 1.2's core schema: `no` and `on` are text.
+    pub fn plain(text: &str) -> Self {
+        let value = match text {
+            "" | "~" | "null" | "Null" | "NULL" => Json::Null,
+            "true" | "True" | "TRUE" => true.into(),
+            "false" | "False" | "FALSE" => false.into(),
+            _ => match (text.parse::<i64>(), text.parse::<f64>()) {
+                (Ok(integer), _) => integer.into(),
+                (_, Ok(float)) if float.is_finite() => float.into(),
+                _ => text.into(),
+            },
+        };
+        Self { text: text.to_owned(), value, rendered: false }
+    }
+
+    /// A number that would not be written back the way it was written.
+    pub fn loses_text(&self) -> bool {
+        self.value.as_number().is_some_and(|number| number.to_string() != self.text)
+    }
+
+    /// The value for a typed field. `{{ env.N }}` is text, but it may fill a number's place.
+    pub fn lenient(&self) -> Json {
+        let reread = (self.rendered && self.value.is_string()).then(|| Self::plain(&self.text).value);
+        reread.filter(|value| !value.is_null()).unwrap_or_else(|| self.value.clone())
+    }
+
+    /// The value as data that is passed on: `2.10` becomes text rather than 2.1.
+    pub fn faithful(&self) -> Json {
+        if self.loses_text() { self.text.as_str().into() } else { self.value.clone() }
+    }
+}
+
+impl Node {
+    pub fn new(span: &Span, kind: Kind) -> Self {
+        Self { span: span.clone(), kind }
+    }
+
+    /// Empty unless this is a map.
+    pub fn fields(&self) -> &[Field] {
+        match &self.kind {
+            Kind::Map(fields) => fields,
+            _ => &[],
+        }
+    }
+
+    /// Empty unless this is a list.
+    pub fn items(&self) -> &[Node] {
+        match &self.kind {
+            Kind::List(items) => items,
+            _ => &[],
+        }
+    }
+
+    /// The items of a list, or else the value itself.
+    pub fn one_or_many(&self) -> &[Node] {
+        match &self.kind {
+            Kind::List(items) => items,
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    pub fn field(&self, key: &str) -> Option<&Field> {
+        self.fields().iter().find(|field| field.key == key)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Node> {
+        self.field(key).map(|field| &field.value)
+    }
+
+    /// Where the value of `key` is written, or else where this is.
+    pub fn span_of(&self, key: &str) -> &Span {
+        &self.get(key).unwrap_or(self).span
+    }
+
+    /// A field of a map, or an item of a list by its number.
+    pub fn child(&self, part: &str) -> Option<&Node> {
+        self.get(part).or_else(|| self.items().get(part.parse::<usize>().ok()?))
+    }
+
+    pub fn child_mut(&mut self, part: &str) -> Option<&mut Node> {
+        match &mut self.kind {
+            Kind::Map(fields) => fields.iter_mut().find(|field| field.key == part).map(|field| &mut field.value),
+            Kind::List(items) => items.get_mut(part.parse::<usize>().ok()?),
+            _ => None,
+        }
+    }
+
+    pub fn children(&self) -> impl Iterator<Item = &Node> {
+        self.items().iter().chain(self.fields().iter().map(|field| &field.value))
+    }
+
+    pub fn scalar(&self) -> Option<&Scalar> {
+        match &self.kind {
+            Kind::Scalar(scalar) => Some(scalar),
+            _ => None,
+        }
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        self.scalar().map(|scalar| scalar.text.as_str())
+    }
+
+    pub fn is_broken(&self) -> bool {
+        matches!(self.kind, Kind::Broken)
+    }
+
+    /// Whether an error has been reported here or anywhere below.
+    pub fn has_errors(&self) -> bool {
+        self.is_broken() || self.children().any(Node::has_errors)
+    }
+
+    /// A copy with `change` applied to each child.
+    pub fn map_children(&self, mut change: impl FnMut(Option<&str>, &Node) -> Node) -> Node {
+        let kind = match &self.kind {
+            Kind::List(items) => Kind::List(items.iter().map(|item| change(None, item)).collect()),
+            Kind::Map(fields) => Kind::Map(
+                fields
+                    .iter()
+                    .map(|Field { key, key_span, value }| Field {
+                        key: key.clone(),
+                        key_span: key_span.clone(),
+                        value: change(Some(key), value),
+                    })
+                    .collect(),
+            ),
+            other => other.clone(),
+        };
+        Node::new(&self.span, kind)
+    }
+
+    /// A copy that counts as written at `span`, and is never taken for a template.
+    pub fn as_rendered(&self, span: &Span) -> Node {
+        let mut copy = self.map_children(|_, child| child.as_rendered(span));
+        copy.span = span.clone();
+        if let Kind::Scalar(scalar) = &mut copy.kind {
+            scalar.rendered = true;
+        }
+        copy
+    }
+
+    /// As JSON, reading each scalar by `read`. What is broken is null.
+    pub fn to_json(&self, read: fn(&Scalar) -> Json) -> Json {
+        match &self.kind {
+            Kind::Scalar(scalar) => read(scalar),
+            Kind::List(items) => items.iter().map(|item| item.to_json(read)).collect(),
+            Kind::Map(fields) => fields.iter().map(|field| (field.key.clone(), field.value.to_json(read))).collect(),
+            Kind::Broken => Json::Null,
+        }
+    }
+
+    /// A measure of the memory that a copy takes: one for each value and each 64 bytes of text.
+    pub fn weight(&self) -> usize {
+        1 + self.text().map_or(0, |text| text.len() / 64) + self.children().map(Node::weight).sum::<usize>()
+    }
+}

@@ -1,0 +1,99 @@
+//! The pipeline's JSON Schema, made from the types in `spec`.
+
+use std::borrow::Cow;
+use std::marker::PhantomData;
+
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Value as Json, json};
+
+use super::spec::Pipeline;
+
+/// Text that holds a template.
+pub const TEMPLATE_PATTERN: &str = r"\{[{%]";
+
+/// Fields whose own keys decide what the pipeline is, so that no template can stand for them whole.
+const STRUCTURAL: [&str; 3] = ["eval", "gate", "matrix"];
+
+/// A value, or a list of such values.
+pub struct OneOrMany<T>(PhantomData<T>);
+
+impl<T: JsonSchema> JsonSchema for OneOrMany<T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        format!("OneOrMany{}", T::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let one = generator.subschema_for::<T>();
+        json_schema!({"anyOf": [one, {"type": "array", "items": one}]})
+    }
+}
+
+/// The schema of a file as it is written, templates included. Draft 7, which all editors read.
+pub fn pipeline() -> Json {
+    let mut schema = SchemaSettings::draft07().into_generator().into_root_schema_for::<Pipeline>().to_value();
+    loosen(&mut schema);
+    let definitions = schema["definitions"].as_object_mut().expect("the pipeline has named parts");
+    for definition in definitions.values_mut() {
+        for (name, field) in definition["properties"].as_object_mut().into_iter().flatten() {
+            if !STRUCTURAL.contains(&name.as_str()) {
+                admit_template(field);
+            }
+        }
+        if let Some(axis) = definition.get_mut("additionalProperties").filter(|others| others.is_object()) {
+            admit_template(axis);
+        }
+    }
+    definitions.insert(
+        "Template".into(),
+        json!({"description": "A template that gives this value.", "type": "string", "pattern": TEMPLATE_PATTERN}),
+    );
+    schema
+}
+
+/// Turns what Rust's types say into what YAML's authors may write: an absent value is left out
+/// rather than null, and text needs no quotes when it looks like a number.
+fn loosen(schema: &mut Json) {
+    let Some(object) = schema.as_object_mut() else { return };
+    object.shift_remove("format");
+    object.shift_remove("default");
+    for list in ["type", "enum", "anyOf"] {
+        if let Some(Json::Array(options)) = object.get_mut(list) {
+            options.retain(|option| !(option.is_null() || option == "null" || option["type"] == "null"));
+        }
+    }
+    if let Some(only) = object.get("type").and_then(Json::as_array).filter(|types| types.len() == 1) {
+        object["type"] = only[0].clone();
+    }
+    if object.get("type").is_some_and(|kind| kind == "string") && !object.contains_key("enum") {
+        object["type"] = json!(["string", "number", "boolean"]);
+    }
+    for (keyword, value) in object {
+        match (keyword.as_str(), value) {
+            ("properties" | "definitions", Json::Object(named)) => named.values_mut().for_each(loosen),
+            ("anyOf" | "allOf", Json::Array(options)) => options.iter_mut().for_each(loosen),
+            ("items" | "additionalProperties", inner) => loosen(inner),
+            _ => {}
+        }
+    }
+}
+
+fn admit_template(field: &mut Json) {
+    let Some(object) = field.as_object_mut().filter(|object| !object.get("type").is_some_and(Json::is_array)) else {
+        return;
+    };
+    let description = object.shift_remove("description");
+    let mut options = match object.shift_remove("anyOf") {
+        Some(Json::Array(options)) => options,
+        _ => vec![field.take()],
+    };
+    options.push(json!({"$ref": "#/definitions/Template"}));
+    *field = match description {
+        Some(description) => json!({"description": description, "anyOf": options}),
+        None => json!({"anyOf": options}),
+    };
+}

@@ -1,0 +1,248 @@
+//! The pipeline file as types. The doc comments here are the schema's descriptions, which users read.
+//!
+//! Every field may be absent, so that a value with an error can be dropped and the rest still
+//! checked. `plan` says which ones are needed.
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value as Json;
+
+use super::schema::OneOrMany;
+
+/// An evalwright pipeline: datasets, agents and sandboxes, and the steps that run and judge them.
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields, title = "evalwright pipeline", extend("patternProperties" = {"^x-": {}}))]
+#[expect(dead_code, reason = "gives the schema; its parts are read one by one, once for each cell")]
+pub struct Pipeline {
+    /// The version of the file format.
+    #[schemars(extend("enum" = [1]))]
+    version: u32,
+    /// The name that this pipeline's runs are filed under. Default: the file's name without its extension.
+    name: Option<String>,
+    /// Files whose `vars`, `datasets`, `agents` and `sandboxes` this file can use. Its own entries win.
+    imports: Option<Vec<String>>,
+    /// Values for templates, read as `vars.NAME`. `--var NAME=VALUE` replaces one.
+    vars: Option<IndexMap<String, Json>>,
+    /// Sets of tasks, by name.
+    datasets: Option<IndexMap<String, Dataset>>,
+    /// Agents, by name. `oracle` and `nop` need no entry.
+    agents: Option<IndexMap<String, Agent>>,
+    /// Places to run trials, by name. `docker`, `local` and `auto` need no entry.
+    sandboxes: Option<IndexMap<String, Sandbox>>,
+    /// The work, by name. Steps that do not need each other run at the same time.
+    steps: Option<IndexMap<String, Step>>,
+}
+
+/// A set of tasks in Harbor's format.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields, extend("required" = ["path"]))]
+pub struct Dataset {
+    /// A task, or a folder of tasks, relative to this file.
+    pub path: Option<String>,
+    /// Keep only the tasks whose name matches one of these shell patterns.
+    #[schemars(with = "OneOrMany<String>")]
+    pub include: Option<Vec<String>>,
+    /// Drop the tasks whose name matches one of these shell patterns.
+    #[schemars(with = "OneOrMany<String>")]
+    pub exclude: Vec<String>,
+    /// Keep this many tasks, drawn by `seed`.
+    #[schemars(range(min = 1))]
+    pub sample: Option<u32>,
+    /// Decides which tasks `sample` draws. Default: 0.
+    pub seed: Option<u64>,
+    /// Keep only the first tasks, in order of name.
+    #[schemars(range(min = 1))]
+    pub limit: Option<u32>,
+}
+
+/// A program that attempts tasks.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
+pub struct Agent {
+    /// The kind of agent. Default: `command`.
+    #[serde(rename = "use")]
+    pub kind: Option<AgentKind>,
+    /// A bash command that runs in the sandbox. The instruction is on its standard input, and in the file `$EVALWRIGHT_INSTRUCTION`.
+    pub command: Option<String>,
+    /// A folder or file, relative to this file, that appears in the sandbox at `/agent`.
+    pub files: Option<String>,
+    /// The agent's version. Changing it runs the agent's trials again.
+    pub version: Option<String>,
+    /// The model, passed in `$EVALWRIGHT_MODEL`. A step's `model` replaces it.
+    pub model: Option<String>,
+    /// The address of the model's API as the sandbox sees it, passed in `$EVALWRIGHT_BASE_URL`.
+    pub base_url: Option<String>,
+    /// Settings for the agent, passed as JSON in `$EVALWRIGHT_OPTIONS`.
+    pub options: IndexMap<String, Json>,
+    /// Variables for the agent. They enter the cache key, so use `secrets` for credentials.
+    pub env: IndexMap<String, String>,
+    /// Names of host variables to pass to the agent. Their values stay out of keys, logs and the store.
+    pub secrets: Vec<String>,
+    /// How many of this agent's trials may run at once. Default: no limit of its own.
+    #[schemars(range(min = 1))]
+    pub concurrency: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[schemars(inline)]
+pub enum AgentKind {
+    Command,
+    Oracle,
+    Nop,
+}
+
+/// A place to run trials.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields, extend("required" = ["use"]))]
+pub struct Sandbox {
+    /// The kind of sandbox. `auto` takes `local` for each task that it can run, and `docker` for the others.
+    #[serde(rename = "use")]
+    pub kind: Option<SandboxKind>,
+    /// How many trials may run in it at once. Default: 4.
+    #[schemars(range(min = 1))]
+    pub concurrency: Option<u32>,
+    /// For `local`: `host` shares this machine's network. Default: `none`.
+    pub network: Option<LocalNetwork>,
+    /// For `docker`: the daemon's address. Default: `$DOCKER_HOST`, or else the local socket.
+    pub host: Option<String>,
+    /// For `docker`: the platform of its images, such as `linux/amd64`. Default: this machine's.
+    pub platform: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[schemars(inline)]
+pub enum SandboxKind {
+    Docker,
+    Local,
+    Auto,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[schemars(inline)]
+pub enum LocalNetwork {
+    None,
+    Host,
+}
+
+pub const STEP_KINDS: [&str; 3] = ["eval", "gate", "run"];
+
+/// One piece of work. It has exactly one of `eval`, `gate` and `run`.
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
+#[expect(dead_code, reason = "gives the schema; its parts are rendered at different times")]
+pub struct Step {
+    /// Steps that must end first. If one of them fails or is skipped, this step is skipped.
+    needs: Option<OneOrMany<String>>,
+    /// Repeats the step for each combination of these axes, whose values are read as `matrix.NAME`.
+    matrix: Option<Matrix>,
+    /// A condition, such as `git.branch == 'main'`. Where it is false, the step is skipped.
+    r#if: Option<String>,
+    /// Runs an agent on every task of a dataset.
+    eval: Option<Eval>,
+    /// Judges the results of an `eval` step.
+    gate: Option<Gate>,
+    /// A shell command that runs on this machine, in the pipeline's folder.
+    run: Option<String>,
+}
+
+/// Axes by name, each a list of values. `agent`, `model`, `dataset` and `sandbox` fill those fields of `eval`.
+#[derive(JsonSchema)]
+#[expect(dead_code, reason = "gives the schema; cells keep their values' places in the file")]
+pub struct Matrix {
+    /// Drops every cell that has all the values of one of these.
+    exclude: Option<Vec<IndexMap<String, Json>>>,
+    /// Whole cells to add.
+    include: Option<Vec<IndexMap<String, Json>>>,
+    #[schemars(flatten)]
+    axes: IndexMap<String, Vec<Json>>,
+}
+
+/// Runs an agent on every task of a dataset.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
+pub struct Eval {
+    /// The name of an entry of `datasets`.
+    pub dataset: Option<String>,
+    /// The name of an entry of `agents`, or `oracle` or `nop`.
+    pub agent: Option<String>,
+    /// Replaces the agent's model.
+    pub model: Option<String>,
+    /// The name of an entry of `sandboxes`, or `docker`, `local` or `auto`. Default: `docker`.
+    pub sandbox: Option<String>,
+    /// How many trials to make of each task. Default: 1.
+    #[schemars(range(min = 1, max = 10000))]
+    pub attempts: Option<u32>,
+    /// `false` reuses no trial of an earlier run; `{max_age: 6d}` reuses recent ones. Default: `true`.
+    #[schemars(with = "Option<Cache>")]
+    pub cache: Option<IgnoredAny>,
+    /// Which reward is the score. Default: the one called `reward`, or the only one.
+    pub reward: Option<String>,
+    /// `zero` scores a trial 0 when its tests leave no usable reward. Default: `error`.
+    pub on_missing_reward: Option<OnMissingReward>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(untagged, inline)]
+#[expect(dead_code, reason = "gives the schema; the age is read with its place in the file")]
+enum Cache {
+    Enabled(bool),
+    Limited(CacheLimit),
+}
+
+/// Limits which finished trials are reused.
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
+#[expect(dead_code, reason = "gives the schema")]
+struct CacheLimit {
+    /// Trials older than this are run again: `90m`, `12h`, `6d`, `2w`.
+    max_age: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[schemars(inline)]
+pub enum OnMissingReward {
+    Error,
+    Zero,
+}
+
+/// Judges each cell of an `eval` step.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields, extend("required" = ["of"]))]
+pub struct Gate {
+    /// The `eval` step to judge. This step needs it.
+    pub of: Option<String>,
+    /// Judges only the cells that have these values, such as `{agent: mine}`. A list means any of its values.
+    #[schemars(with = "IndexMap<String, Json>")]
+    pub r#where: Option<IgnoredAny>,
+    /// Limits on a figure of each cell: one, or a list.
+    #[schemars(with = "OneOrMany<Threshold>")]
+    pub threshold: Option<IgnoredAny>,
+    /// The share of a cell's trials that may lack a score. Above it the gate is incomplete. Default: 0.
+    #[schemars(range(min = 0, max = 1))]
+    pub max_missing: Option<f64>,
+}
+
+/// Inclusive limits on a figure.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
+pub struct Threshold {
+    /// `mean` (the default), `pass@K`, `cost` (US dollars a trial) or `duration` (the agent's seconds a trial).
+    #[schemars(extend("examples" = ["mean", "pass@3", "cost", "duration"]))]
+    pub metric: Option<String>,
+    /// The lowest value that passes.
+    pub min: Option<f64>,
+    /// The highest value that passes.
+    pub max: Option<f64>,
+}

@@ -1,0 +1,270 @@
+//! Templates, rendered one scalar at a time so that a value can never become structure.
+
+use std::io::{self, Write};
+use std::sync::LazyLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value};
+use serde_json::Value as Json;
+
+use super::node::{Kind, Node, Scalar};
+use super::scope::{self, Scope, is_name_char};
+use super::shell;
+use super::yaml::MAX_VALUES;
+use crate::diagnostic::{Diagnostic, Diagnostics, Span, nearest};
+
+const MAX_INSTRUCTIONS: u64 = 200_000;
+const MAX_BYTES: usize = 1 << 20;
+
+static TEXT: LazyLock<Environment> = LazyLock::new(|| environment(as_text));
+static SHELL: LazyLock<Environment> = LazyLock::new(|| environment(as_words));
+
+fn environment(format: fn(&Value) -> Result<String, Error>) -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_debug(true);
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.set_fuel(Some(MAX_INSTRUCTIONS));
+    environment.set_recursion_limit(100);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    // The usual `{#` would swallow the shell's `${#name}`.
+    let syntax = SyntaxConfig::builder().keep_trailing_newline(true).comment_delimiters("{##", "##}").build();
+    environment.set_syntax(syntax.expect("the delimiters are distinct"));
+    // It lets a loop double a value on each turn, which no count of instructions would stop.
+    environment.remove_global("namespace");
+    environment.remove_global("debug");
+    // The library marks JSON as safe, which in a command would mean unquoted.
+    environment.add_filter("tojson", |value: Value| Ok(to_json(&value, &mut 0)?.to_string()));
+    environment.set_formatter(move |out, _, value| Ok(out.write_str(&format(value)?)?));
+    environment
+}
+
+/// As YAML would write it: `true` and `null`, not Python's `True` and `None`.
+fn as_text(value: &Value) -> Result<String, Error> {
+    Ok(match to_json(value, &mut 0)? {
+        Json::String(text) => text,
+        other => other.to_string(),
+    })
+}
+
+/// Marked for `shell::quote`. A list becomes a word for each item.
+fn as_words(value: &Value) -> Result<String, Error> {
+    if value.is_safe() {
+        return as_text(value);
+    }
+    let word = |json: &Json| shell::mark(&json.as_str().map_or_else(|| json.to_string(), str::to_owned));
+    Ok(match to_json(value, &mut 0)? {
+        Json::Array(items) => items.iter().map(word).collect::<Vec<_>>().join(" "),
+        other => word(&other),
+    })
+}
+
+fn to_json(value: &Value, made: &mut usize) -> Result<Json, Error> {
+    *made += 1 + value.as_str().map_or(0, |text| text.len() / 64);
+    if *made > MAX_VALUES {
+        return Err(Error::new(ErrorKind::InvalidOperation, format!("it makes more than {MAX_VALUES} values")));
+    }
+    match value.kind() {
+        ValueKind::Undefined => Err(ErrorKind::UndefinedError.into()),
+        ValueKind::Seq | ValueKind::Iterable => value.try_iter()?.map(|item| to_json(&item, made)).collect(),
+        ValueKind::Map => {
+            value.try_iter()?.map(|key| Ok((key.to_string(), to_json(&value.get_item(&key)?, made)?))).collect()
+        }
+        _ => serde_json::to_value(value).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string())),
+    }
+}
+
+/// The template that a node holds, if it does.
+pub fn source(node: &Node) -> Option<&str> {
+    let scalar = node.scalar().filter(|scalar| !scalar.rendered)?;
+    (scalar.text.contains("{{") || scalar.text.contains("{%")).then_some(&scalar.text)
+}
+
+/// Every template in or below a node.
+pub fn sources(node: &Node) -> Vec<(&str, &Span)> {
+    source(node).map(|text| (text, &node.span)).into_iter().chain(node.children().flat_map(sources)).collect()
+}
+
+/// Renders every template in or below `node`. One that fails is reported and becomes broken.
+pub fn render(node: &Node, scope: &Scope, diagnostics: &mut Diagnostics) -> Node {
+    let Some(text) = source(node) else {
+        return node.map_children(|_, child| render(child, scope, diagnostics));
+    };
+    let template = Template { text, span: &node.span, scope };
+    template.settle(template.value(), diagnostics)
+}
+
+/// Renders a shell command, in which each value is quoted.
+pub fn render_command(node: &Node, scope: &Scope, diagnostics: &mut Diagnostics) -> Node {
+    let Some(text) = source(node) else { return node.clone() };
+    let template = Template { text, span: &node.span, scope };
+    let command = template.text(&SHELL).and_then(|marked| {
+        shell::quote(&marked).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+    });
+    template.settle(command.map(|command| scope::from_json(&command.into(), &node.span)), diagnostics)
+}
+
+/// The value of an `if` as a template: its braces are optional.
+pub fn condition(node: &Node) -> Node {
+    match node.scalar().filter(|scalar| scalar.value.is_string() && source(node).is_none()) {
+        Some(scalar) => {
+            Node::new(&node.span, Kind::Scalar(Scalar::string(&format!("{{{{ {} }}}}", scalar.text.trim()))))
+        }
+        None => node.clone(),
+    }
+}
+
+struct Template<'a> {
+    text: &'a str,
+    span: &'a Span,
+    scope: &'a Scope,
+}
+
+impl Template<'_> {
+    /// One `{{ expression }}` keeps its type; anything else is text.
+    fn value(&self) -> Result<Node, Error> {
+        let inside = self.text.trim_end_matches('\n').strip_prefix("{{").and_then(|text| text.strip_suffix("}}"));
+        if let Some(expression) = inside.filter(|inside| !inside.contains("{{")) {
+            if let Some(node) = self.scope.lookup(expression.trim()) {
+                return Ok(node.as_rendered(self.span));
+            }
+            if let Ok(compiled) = TEXT.compile_expression_owned(self.prepare(expression)) {
+                let value = compiled.eval(self.scope.to_context())?;
+                return Ok(scope::from_json(&to_json(&value, &mut 0)?, self.span));
+            }
+        }
+        Ok(scope::from_json(&self.text(&TEXT)?.into(), self.span))
+    }
+
+    fn text(&self, environment: &Environment) -> Result<String, Error> {
+        let source = self.prepare(self.text);
+        let mut output = Bounded(Vec::new());
+        environment.template_from_str(&source)?.render_captured_to(self.scope.to_context(), &mut output)?;
+        Ok(String::from_utf8_lossy(&output.0).into_owned())
+    }
+
+    /// Rewrites the two things that the library would get wrong.
+    fn prepare(&self, source: &str) -> String {
+        let mut source = source.to_owned();
+        // `v{{ matrix.version }}` must print 2.10 as it was written.
+        for inside in self.text.split("{{").skip(1).filter_map(|part| Some(part.split_once("}}")?.0)) {
+            if let Some(number) =
+                self.scope.lookup(inside.trim()).and_then(Node::scalar).filter(|scalar| scalar.loses_text())
+            {
+                source = source.replace(&format!("{{{{{inside}}}}}"), &format!("{{{{ '{}' }}}}", number.text));
+            }
+        }
+        // `steps.smoke-test` names a step; it is no subtraction.
+        for map in self.scope.names() {
+            let mut names: Vec<_> = scope::mentions(self.text, map).into_iter().map(|mention| mention.name).collect();
+            names.retain(|name| name.contains('-') && self.scope.lookup(&format!("{map}.{name}")).is_some());
+            names.sort_by_key(|name| std::cmp::Reverse(name.len()));
+            for name in names {
+                source = source.replace(&format!("{map}.{name}"), &format!("{map}['{name}']"));
+            }
+        }
+        source
+    }
+
+    fn settle(&self, result: Result<Node, Error>, diagnostics: &mut Diagnostics) -> Node {
+        result.unwrap_or_else(|error| {
+            diagnostics.extend(self.explain(&error));
+            Node::new(self.span, Kind::Broken)
+        })
+    }
+
+    /// Empty if the cause is a value whose own error has been reported.
+    fn explain(&self, error: &Error) -> Vec<Diagnostic> {
+        let message = match error.kind() {
+            ErrorKind::OutOfFuel => format!("this template does not end within {MAX_INSTRUCTIONS} instructions"),
+            ErrorKind::WriteFailure => format!("this template makes more than {MAX_BYTES} bytes of text"),
+            ErrorKind::SyntaxError => format!("invalid template: {}", error.detail().unwrap_or("syntax error")),
+            kind => {
+                let unknown = self.unknown_paths();
+                if !unknown.is_empty() && matches!(kind, ErrorKind::UndefinedError | ErrorKind::InvalidOperation) {
+                    return unknown.iter().filter_map(|path| self.undefined(path)).collect();
+                }
+                let detail = error.detail().map(|detail| format!(": {detail}")).unwrap_or_default();
+                format!("this template fails: {kind}{detail}")
+            }
+        };
+        let part = error.range().and_then(|range| error.template_source()?.get(range)).unwrap_or_default();
+        vec![Diagnostic::error(message).at(&self.span.narrow(if part.len() > 2 { part } else { "" }))]
+    }
+
+    /// The paths that the template reads, has no default for, and the scope lacks.
+    fn unknown_paths(&self) -> Vec<String> {
+        let source = self.prepare(self.text);
+        let Ok(template) = TEXT.template_from_str(&source) else { return Vec::new() };
+        let mut paths: Vec<_> = template.undeclared_variables(true).into_iter().collect();
+        for map in self.scope.names() {
+            for mention in scope::mentions(self.text, map) {
+                let field = mention.rest.split(|c| !is_name_char(c) && c != '.').next().unwrap_or_default();
+                paths.push(format!("{map}.{}{field}", mention.name));
+            }
+        }
+        let guarded = |path: &str| {
+            let after = self.text.split_once(path).map_or("", |(_, after)| after).replace(' ', "");
+            ["|default", "|d(", "isdefined", "isundefined"].iter().any(|guard| after.starts_with(guard))
+        };
+        // Of `vars.a-b` the library sees only `vars.a` and `b`.
+        let hyphenated =
+            |path: &str| self.text.contains(&format!("{path}-")) || self.text.contains(&format!("-{path}"));
+        paths.retain(|path| {
+            self.scope.lookup(path).is_none_or(Node::has_errors)
+                && !TEXT.globals().any(|(name, _)| name == path)
+                && !guarded(path)
+                && !hyphenated(path)
+        });
+        paths.sort();
+        paths.dedup();
+        paths
+    }
+
+    fn undefined(&self, path: &str) -> Option<Diagnostic> {
+        let error = Diagnostic::error(format!("undefined variable `{path}`")).at(&self.span.narrow(path));
+        let mut parts = path.split('.');
+        let first = parts.next()?;
+        let Some(mut node) = self.scope.map(first) else {
+            let inside = self.scope.names().find(|map| self.scope.lookup(&format!("{map}.{first}")).is_some());
+            return Some(match (first, inside) {
+                ("steps", _) => error.hint("`steps` can be read only in `if` and `run`"),
+                ("matrix", _) => error.hint("`matrix` can be read only where a step has one"),
+                (_, Some(map)) => error.hint(format!("did you mean `{map}.{path}`?")),
+                _ => error.suggest(first, self.scope.names()),
+            });
+        };
+        for part in parts {
+            node = match node.child(part) {
+                Some(child) => child,
+                None if node.is_broken() => return None,
+                None => {
+                    let known: Vec<_> = node.fields().iter().map(|field| &field.key).collect();
+                    return Some(match first {
+                        // The host's variables are too many, and too private, to list.
+                        "env" if nearest(part, &known).is_none() => {
+                            error.hint(format!("set it, or write `env.{part} | default('...')`"))
+                        }
+                        _ => error.suggest(part, known),
+                    });
+                }
+            };
+        }
+        None
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_BYTES {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! Every trial of a plan, with its key and what the store has for it.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use petgraph::graph::NodeIndex;
+
+use super::deferred::Condition;
+use super::{Cell, Eval, Plan, key};
+use crate::digest::Digest;
+use crate::job::Job;
+use crate::parallel;
+use crate::store::trial::{Key, Status, Trial};
+use crate::store::{self, Store};
+
+/// Which stored trials a run may reuse. It is fixed when the run starts, and holds when it is continued.
+#[derive(Clone, Copy)]
+pub struct Freshness {
+    pub started_at: Timestamp,
+    pub refresh: bool,
+    pub retry_errors_before: Option<Timestamp>,
+}
+
+pub enum Found {
+    Hit(Box<Trial>),
+    Miss(Miss),
+}
+
+/// Why a trial must run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Miss {
+    /// Nothing has its key.
+    Absent,
+    Refresh,
+    CacheOff,
+    Expired,
+    InfraError,
+    VerifierError,
+}
+
+impl Freshness {
+    /// The one rule: the newest execution since `fresh_since` is reused.
+    pub fn look_up(
+        &self,
+        store: &Store,
+        key: &Key,
+        max_age: Option<jiff::SignedDuration>,
+        damaged: impl FnMut(store::Error),
+    ) -> Result<Found, store::Error> {
+        let fresh_since = match max_age {
+            _ if self.refresh => self.started_at,
+            Some(age) => self.started_at.checked_sub(age).unwrap_or(Timestamp::MIN),
+            None => Timestamp::MIN,
+        };
+        let mut trials = store.executions(key, damaged)?;
+        trials.retain(|trial| trial.key == key.whole);
+        let none = if trials.is_empty() { Miss::Absent } else { Miss::InfraError };
+        let Some(newest) = trials.into_iter().find(|trial| trial.status.is_final()) else {
+            return Ok(Found::Miss(none));
+        };
+        let is_stale = newest.started_at < fresh_since;
+        Ok(Found::Miss(match max_age {
+            _ if is_stale && self.refresh => Miss::Refresh,
+            Some(age) if is_stale && age.is_zero() => Miss::CacheOff,
+            _ if is_stale => Miss::Expired,
+            _ if newest.status == Status::VerifierError
+                && self.retry_errors_before.is_some_and(|before| newest.started_at < before) =>
+            {
+                Miss::VerifierError
+            }
+            _ => return Ok(Found::Hit(Box::new(newest))),
+        }))
+    }
+}
+
+/// One trial of a plan.
+pub struct Planned<'a> {
+    pub step: NodeIndex,
+    /// The cell's number in its step.
+    pub cell_number: usize,
+    pub cell: &'a Cell,
+    pub eval: &'a Eval,
+    pub job: &'a Arc<Job>,
+    pub attempt: u32,
+    pub key: Key,
+    pub task_digest: Digest,
+    pub found: Found,
+}
+
+impl Planned<'_> {
+    /// Why it will not be reached, where that is known already.
+    pub fn skipped(&self) -> Option<&str> {
+        match &self.cell.condition {
+            Condition::Never(reason) => Some(reason),
+            _ => None,
+        }
+    }
+
+    pub fn may_run(&self) -> bool {
+        self.skipped().is_none() && matches!(self.found, Found::Miss(_))
+    }
+}
+
+pub struct Survey<'a> {
+    /// By step, cell, attempt and task, so that every task is tried once before any is tried again.
+    pub trials: Vec<Planned<'a>>,
+    /// The damaged records that were passed over.
+    pub warnings: Vec<String>,
+}
+
+pub fn survey<'a>(plan: &'a Plan, store: &Store, freshness: Freshness) -> Result<Survey<'a>, store::Error> {
+    let mut places = Vec::new();
+    for step in plan.graph.node_indices() {
+        for (number, cell) in plan.graph[step].cells.iter().enumerate() {
+            let Some(eval) = cell.eval() else { continue };
+            places.extend(
+                (1..=eval.attempts)
+                    .flat_map(|attempt| eval.jobs.iter().map(move |job| (step, number, cell, eval, job, attempt))),
+            );
+        }
+    }
+    let looked_up = parallel::map(places, |(step, cell_number, cell, eval, job, attempt)| {
+        let inputs = key::inputs(job, attempt);
+        let (key, mut warnings) = (inputs.key(), Vec::new());
+        let found = freshness
+            .look_up(store, &key, eval.max_age, |error| warnings.push(format!("{error}; it is not reused")))?;
+        Ok((
+            Planned { step, cell_number, cell, eval, job, attempt, key, task_digest: key::task_digest(&inputs), found },
+            warnings,
+        ))
+    });
+    let mut survey = Survey { trials: Vec::with_capacity(looked_up.len()), warnings: Vec::new() };
+    for result in looked_up {
+        let (trial, warnings) = result?;
+        survey.trials.push(trial);
+        survey.warnings.extend(warnings);
+    }
+    Ok(survey)
+}

@@ -1,0 +1,246 @@
+//! The entries of `datasets`, `agents` and `sandboxes`, each rendered for the cell that names it.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+
+use super::Pool;
+use super::placement::{Choice, Placement};
+use crate::agent::{Agent, Kind};
+use crate::dataset::{Filter, Loader, Pattern, Task};
+use crate::diagnostic::{Diagnostic, Diagnostics};
+use crate::manifest::node::{Node, Scalar};
+use crate::manifest::scope::{Scope, mentions};
+use crate::manifest::spec::{self, AgentKind, LocalNetwork, SandboxKind};
+use crate::manifest::{self, Manifest, template};
+use crate::sandbox::Settings;
+use crate::secret::{Env, Setting};
+use crate::tree::{Depth, Rules, Tree};
+
+const BUILT_IN_AGENTS: [(&str, AgentKind); 2] = [("oracle", AgentKind::Oracle), ("nop", AgentKind::Nop)];
+const BUILT_IN_SANDBOXES: [(&str, SandboxKind); 3] =
+    [("docker", SandboxKind::Docker), ("local", SandboxKind::Local), ("auto", SandboxKind::Auto)];
+
+pub struct Entries<'a> {
+    manifest: &'a Manifest,
+    pub depth: Depth,
+    /// The names under any agent's `secrets`.
+    pub declared_secrets: BTreeSet<String>,
+    /// The folders that datasets and agents' files were read from.
+    pub folders: Vec<PathBuf>,
+    pub placement: Placement,
+    loader: &'a mut Loader,
+    /// By folder and rendered entry, since many cells share one.
+    datasets: HashMap<(PathBuf, String), Option<Arc<[Arc<Task>]>>>,
+    files: HashMap<PathBuf, Arc<Tree>>,
+    used: HashSet<(&'static str, String)>,
+}
+
+/// An entry as one cell sees it.
+struct Entry<T> {
+    spec: T,
+    node: Node,
+}
+
+impl<'a> Entries<'a> {
+    pub fn new(manifest: &'a Manifest, loader: &'a mut Loader) -> Self {
+        let depth = loader.depth;
+        let lists = manifest.agents.values().filter_map(|agent| agent.value.get("secrets"));
+        let literal = lists.flat_map(Node::items).filter(|name| template::source(name).is_none());
+        Self {
+            manifest,
+            depth,
+            declared_secrets: literal.filter_map(Node::text).map(str::to_owned).collect(),
+            folders: Vec::new(),
+            placement: Placement::new(depth),
+            loader,
+            datasets: HashMap::new(),
+            files: HashMap::new(),
+            used: HashSet::new(),
+        }
+    }
+
+    fn sections(&self) -> [(&'static str, &'static str, &'a manifest::Entries); 3] {
+        let manifest = self.manifest;
+        [
+            ("datasets", "dataset", &manifest.datasets),
+            ("agents", "agent", &manifest.agents),
+            ("sandboxes", "sandbox", &manifest.sandboxes),
+        ]
+    }
+
+    /// The entry that `name` names in `section`, or else what `built_in` has under that name.
+    fn find<T: DeserializeOwned, K: Copy>(
+        &mut self,
+        section: &'static str,
+        name: &Node,
+        (built_in, make): (&[(&str, K)], fn(K) -> T),
+        scope: &Scope,
+        diagnostics: &mut Diagnostics,
+    ) -> Option<Entry<T>> {
+        let text = name.text()?;
+        let (_, noun, entries) = self.sections().into_iter().find(|(known, ..)| *known == section)?;
+        if let Some(field) = entries.get(text) {
+            self.used.insert((section, text.to_owned()));
+            let (spec, node) = manifest::read(&field.value, &[section, text], scope, diagnostics);
+            return Some(Entry { spec: spec?, node });
+        }
+        if let Some((_, kind)) = built_in.iter().find(|(known, _)| *known == text) {
+            return Some(Entry { spec: make(*kind), node: name.clone() });
+        }
+        let known = entries.keys().map(String::as_str).chain(built_in.iter().map(|(known, _)| *known));
+        let error = Diagnostic::error(format!("unknown {noun} `{text}`")).at(&name.span);
+        diagnostics.push(error.hint(format!("add it under `{section}`")).suggest(text, known));
+        None
+    }
+
+    /// Only the sound tasks, where others have errors.
+    pub fn dataset(&mut self, name: &Node, scope: &Scope, diagnostics: &mut Diagnostics) -> Option<Arc<[Arc<Task>]>> {
+        let Entry::<spec::Dataset> { spec, node } =
+            self.find("datasets", name, (&[], |()| unreachable!()), scope, diagnostics)?;
+        let span = node.span_of("path");
+        let path = span.folder().join(spec.path?);
+        let identity = (path.clone(), node.to_json(Scalar::faithful).to_string());
+        if let Some(known) = self.datasets.get(&identity) {
+            return known.clone();
+        }
+        let mut patterns = |key| -> Vec<Pattern> {
+            let items = node.get(key).map_or(&[][..], Node::one_or_many);
+            items.iter().filter_map(|item| diagnostics.keep(Pattern::new(item.text()?, &item.span))).collect()
+        };
+        let filter = Filter {
+            include: spec.include.map(|_| patterns("include")),
+            exclude: patterns("exclude"),
+            sample: spec.sample.map(|count| (count as usize, spec.seed.unwrap_or(0))),
+            limit: spec.limit.map(|limit| limit as usize),
+        };
+        let mut found = Diagnostics::default();
+        let tasks = self.loader.load(&path, &filter, &mut found);
+        diagnostics.extend(found.into_iter().map(|diagnostic| diagnostic.or_at(span)));
+        self.folders.extend(path.canonicalize());
+        self.datasets.entry(identity).or_insert((!tasks.is_empty()).then(|| tasks.into())).clone()
+    }
+
+    pub fn agent(
+        &mut self,
+        name: &Node,
+        model: Option<String>,
+        scope: &Scope,
+        diagnostics: &mut Diagnostics,
+    ) -> Option<(Agent, Pool)> {
+        let built_in = |kind| spec::Agent { kind: Some(kind), ..spec::Agent::default() };
+        let Entry { spec, node } = self.find("agents", name, (&BUILT_IN_AGENTS, built_in), scope, diagnostics)?;
+        let kind = match spec.kind.unwrap_or(AgentKind::Command) {
+            AgentKind::Command => {
+                let files = spec.files.map(|path| self.agent_files(&path, &node, diagnostics));
+                let command = spec.command.filter(|command| !command.trim().is_empty());
+                if command.is_none() && !node.has_errors() {
+                    diagnostics.push(
+                        Diagnostic::error(format!("agent `{}` needs a `command`", name.text()?))
+                            .at(node.span_of("command")),
+                    );
+                }
+                Kind::Command { command: command?, files: files.map_or(Some(None), |read| read.map(Some))? }
+            }
+            kind => {
+                misplaced(&node, &["command", "files"], "a `command` agent", diagnostics);
+                if kind == AgentKind::Oracle { Kind::Oracle } else { Kind::Nop }
+            }
+        };
+        self.declared_secrets.extend(spec.secrets.iter().cloned());
+        let options = node.get("options").map(super::matrix::values).unwrap_or_default();
+        let agent = Agent {
+            kind,
+            version: spec.version,
+            model: model.or(spec.model),
+            base_url: spec.base_url,
+            options,
+            env: agent_env(&node, diagnostics),
+        };
+        let pool = Pool {
+            name: name.text()?.to_owned(),
+            concurrency: spec.concurrency,
+            span: node.span_of("secrets").clone(),
+        };
+        (!node.has_errors()).then_some((agent, pool))
+    }
+
+    fn agent_files(&mut self, path: &str, entry: &Node, diagnostics: &mut Diagnostics) -> Option<Arc<Tree>> {
+        let span = entry.span_of("files");
+        let real = span.folder().join(path).canonicalize();
+        let real = diagnostics
+            .keep(real.map_err(|error| Diagnostic::error(format!("cannot read `{path}`: {error}")).at(span)))?;
+        if !self.files.contains_key(&real) {
+            let tree = Tree::read(&real, Rules::Agent, self.depth)
+                .map_err(|error| Diagnostic::error(error.to_string()).at(span));
+            self.files.insert(real.clone(), Arc::new(diagnostics.keep(tree)?));
+            self.folders.push(real.clone());
+        }
+        self.files.get(&real).cloned()
+    }
+
+    pub fn sandbox(&mut self, name: &Node, scope: &Scope, diagnostics: &mut Diagnostics) -> Option<(Choice, Pool)> {
+        let built_in = |kind| spec::Sandbox { kind: Some(kind), ..spec::Sandbox::default() };
+        let Entry { spec, node } = self.find("sandboxes", name, (&BUILT_IN_SANDBOXES, built_in), scope, diagnostics)?;
+        if spec.platform.as_ref().is_some_and(|platform| platform.strip_prefix("linux/").is_none_or(str::is_empty)) {
+            diagnostics.push(Diagnostic::error("`platform` must be like `linux/amd64`").at(node.span_of("platform")));
+        }
+        let local = Settings::Local { host_network: spec.network == Some(LocalNetwork::Host) };
+        let docker = Settings::Docker { host: spec.host, platform: spec.platform };
+        let choice = match spec.kind? {
+            SandboxKind::Docker => {
+                misplaced(&node, &["network"], "a `local` or `auto` sandbox", diagnostics);
+                Choice::Only(docker)
+            }
+            SandboxKind::Local => {
+                misplaced(&node, &["host", "platform"], "a `docker` or `auto` sandbox", diagnostics);
+                Choice::Only(local)
+            }
+            SandboxKind::Auto => Choice::Auto { local, docker },
+        };
+        let pool = Pool { name: name.text()?.to_owned(), concurrency: spec.concurrency, span: name.span.clone() };
+        (!node.has_errors()).then_some((choice, pool))
+    }
+
+    /// Renders the pipeline's own entries that no step names, so that their slips are found too.
+    pub fn check_unused(&mut self, diagnostics: &mut Diagnostics) {
+        for (section, _, entries) in self.sections() {
+            for field in entries.values().filter(|field| field.key_span.source.path == self.manifest.path) {
+                // These need a cell, or a host that is set up for the entry.
+                let is_open = |(text, _): &(&str, _)| text.contains("matrix") || !mentions(text, "env").is_empty();
+                if !self.used.contains(&(section, field.key.clone()))
+                    && !template::sources(&field.value).iter().any(is_open)
+                {
+                    manifest::render(&field.value, &[section, &field.key], &self.manifest.scope, diagnostics);
+                }
+            }
+        }
+    }
+}
+
+fn misplaced(entry: &Node, keys: &[&str], owner: &str, diagnostics: &mut Diagnostics) {
+    for field in keys.iter().filter_map(|key| entry.field(key)) {
+        diagnostics.push(Diagnostic::error(format!("`{}` belongs to {owner}", field.key)).at(&field.key_span));
+    }
+}
+
+fn agent_env(entry: &Node, diagnostics: &mut Diagnostics) -> Env {
+    let plain = entry.get("env").map_or(&[][..], Node::fields).iter();
+    let plain = plain.filter_map(|field| {
+        Some((field.key.as_str(), &field.key_span, Setting::Plain(field.value.text()?.to_owned())))
+    });
+    let secret = entry.get("secrets").map_or(&[][..], Node::items).iter();
+    let secret = secret.filter_map(|name| Some((name.text()?, &name.span, Setting::Secret(name.text()?.to_owned()))));
+    let mut env = Env::new();
+    for (name, span, setting) in plain.chain(secret) {
+        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+            // Not quoted: it may be a secret's value, written where its name belongs.
+            diagnostics.push(Diagnostic::error("a variable's name has only letters, digits and `_`").at(span));
+        } else if matches!(env.insert(name.to_owned(), setting), Some(Setting::Plain(_))) {
+            diagnostics.push(Diagnostic::error(format!("`{name}` is in both `env` and `secrets`")).at(span));
+        }
+    }
+    env
+}

@@ -1,0 +1,170 @@
+//! Says why a trial will run, by comparing its inputs with those it had in an earlier run.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use serde_json::Value as Json;
+
+use super::cache::{Found, Miss, Planned};
+use super::{Plan, key};
+use crate::digest::Digest;
+use crate::job::Job;
+use crate::store::run::{CellValues, Row, Run};
+use crate::store::trial::Inputs;
+use crate::store::{self, Store};
+use crate::text;
+use crate::tree::{Entry, Listing};
+
+/// How many of the latest runs are searched for a trial's predecessor.
+const RUNS_SEARCHED: usize = 30;
+/// How many earlier cells are compared with one that has no predecessor of its own name.
+const CELLS_COMPARED: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
+    Run,
+    Cached,
+    Skipped,
+}
+
+/// Each trial's fate, and the reason for it.
+pub fn explain(plan: &Plan, trials: &[Planned], store: &Store) -> Result<Vec<(Fate, String)>, store::Error> {
+    let history = History::read(plan, trials, store)?;
+    let mut running = HashMap::new();
+    let fate = |trial: &Planned| {
+        let miss = match (trial.skipped(), &trial.found) {
+            (Some(reason), _) => return (Fate::Skipped, reason.to_owned()),
+            (_, Found::Hit(_)) => return (Fate::Cached, "cached".to_owned()),
+            (_, Found::Miss(miss)) => miss,
+        };
+        let step = &plan.graph[trial.step].name;
+        if let Some(first) = running.get(&trial.key.whole) {
+            return (Fate::Cached, format!("the same as a trial of `{first}`"));
+        }
+        running.insert(trial.key.whole, step);
+        let reason = match miss {
+            Miss::Absent => return (Fate::Run, history.change(step, trial, store)),
+            Miss::Refresh => "`--refresh`",
+            Miss::CacheOff => "`cache: false`",
+            Miss::Expired => "older than `max_age`",
+            Miss::InfraError => "it ended in an infrastructure error",
+            Miss::VerifierError => "`--retry-errors`",
+        };
+        (Fate::Run, reason.to_owned())
+    };
+    Ok(trials.iter().map(fate).collect())
+}
+
+/// A stored trial of an earlier run.
+struct Earlier {
+    step: String,
+    cell: CellValues,
+    dir: String,
+    /// Its step no longer has such a cell, so it may have been renamed or changed into another.
+    is_orphan: bool,
+}
+
+struct History {
+    /// By task, newest first: one for each step and cell.
+    earlier: HashMap<String, Vec<Earlier>>,
+}
+
+impl History {
+    fn read(plan: &Plan, trials: &[Planned], store: &Store) -> Result<Self, store::Error> {
+        let absent = trials.iter().filter(|trial| matches!(trial.found, Found::Miss(Miss::Absent)));
+        let mut earlier: HashMap<_, Vec<Earlier>> =
+            absent.map(|trial| (trial.job.task.name.clone(), Vec::new())).collect();
+        let current: HashSet<_> = plan
+            .graph
+            .node_weights()
+            .flat_map(|step| step.cells.iter().map(|cell| (&step.name, &cell.values)))
+            .collect();
+        let ids = if earlier.is_empty() { Vec::new() } else { store.run_ids()? };
+        let mut seen = HashSet::new();
+        // A damaged run only makes a reason vaguer, and `runs` reports it.
+        let runs = store.runs(&ids[..ids.len().min(RUNS_SEARCHED)], drop)?;
+        for Run { run_id, .. } in runs.iter().filter(|run| run.pipeline == plan.name) {
+            for row in Row::read_all(&store.run_folder(run_id)).unwrap_or_default() {
+                let (Some(known), Some(dir)) = (earlier.get_mut(&row.task), row.dir) else { continue };
+                if seen.insert((row.task, row.step.clone(), row.cell.clone())) {
+                    known.push(Earlier {
+                        is_orphan: !current.contains(&(&row.step, &row.cell)),
+                        step: row.step,
+                        cell: row.cell,
+                        dir,
+                    });
+                }
+            }
+        }
+        Ok(Self { earlier })
+    }
+
+    fn change(&self, step: &str, trial: &Planned, store: &Store) -> String {
+        let earlier = &self.earlier[&trial.job.task.name];
+        let own = earlier.iter().find(|earlier| earlier.step == step && earlier.cell == trial.cell.values);
+        let orphans = earlier.iter().filter(|earlier| own.is_none() && earlier.is_orphan).take(CELLS_COMPARED);
+        let inputs = key::inputs(trial.job, trial.attempt);
+        let compared = own
+            .into_iter()
+            .chain(orphans)
+            .filter_map(|earlier| Some(differences(&store.inputs(&earlier.dir).ok()?, &inputs, trial.job, store)));
+        match compared.min_by_key(Vec::len) {
+            None => "new".to_owned(),
+            Some(changed) if changed.is_empty() && trial.attempt > 1 => "new attempt".to_owned(),
+            Some(changed) if changed.is_empty() => "its record is gone".to_owned(),
+            Some(changed) => format!("changed: {}", text::some_of(changed, 5)),
+        }
+    }
+}
+
+fn differences(old: &Inputs, new: &Inputs, job: &Job, store: &Store) -> Vec<String> {
+    let mut changed = Vec::new();
+    for (old, new) in [(&old.execution, &new.execution), (&old.grading, &new.grading)] {
+        for (name, old, new) in unequal(old, new).filter(|(name, ..)| *name != key::ATTEMPT) {
+            let listings = job
+                .trees()
+                .find(|(tree, _)| tree == name)
+                .and_then(|(_, tree)| Some((store.listing(&old?.as_str()?.parse::<Digest>().ok()?)?, &tree.listing)));
+            match listings {
+                Some((old, new)) => changed.extend(files(name, &old, new)),
+                None => changed.push(setting(name, old, new)),
+            }
+        }
+    }
+    changed
+}
+
+fn unequal<'a, T: PartialEq>(
+    old: &'a BTreeMap<String, T>,
+    new: &'a BTreeMap<String, T>,
+) -> impl Iterator<Item = (&'a String, Option<&'a T>, Option<&'a T>)> {
+    let names: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    names.into_iter().map(|name| (name, old.get(name), new.get(name))).filter(|(_, old, new)| old != new)
+}
+
+fn files(folder: &str, old: &Listing, new: &Listing) -> Vec<String> {
+    let file = |(path, old, new): (&String, Option<&Entry>, Option<&Entry>)| {
+        let how = match (old, new) {
+            (None, _) => " (added)",
+            (_, None) => " (removed)",
+            (Some(Entry::File { sha256: old, .. }), Some(Entry::File { sha256: new, .. })) if old == new => {
+                " (executable bit)"
+            }
+            _ => "",
+        };
+        format!("{folder}{path}{how}")
+    };
+    unequal(old, new).map(file).collect()
+}
+
+/// With both values, where they are short enough to read.
+fn setting(name: &str, old: Option<&Json>, new: Option<&Json>) -> String {
+    let shown = |value: Option<&Json>| {
+        let text =
+            value.map_or("unset".to_owned(), |value| value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+        (text.len() <= 48 && !text.contains('\n')).then_some(text)
+    };
+    match (shown(old), shown(new)) {
+        (Some(old), Some(new)) => format!("{name} ({old} -> {new})"),
+        _ => name.to_owned(),
+    }
+}

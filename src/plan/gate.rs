@@ -1,0 +1,123 @@
+//! Compiles a cell of a `gate` step into rules, and the cells that they judge.
+
+use petgraph::graph::DiGraph;
+use serde::Deserialize;
+
+use super::{Cell, Compiler, Draft, Gate, Step, matrix};
+use crate::agent::Kind;
+use crate::diagnostic::Diagnostic;
+use crate::manifest::node::{Field, Node};
+use crate::manifest::{self, spec};
+use crate::rule::{Metric, Threshold};
+use crate::store::run::CellValues;
+
+impl Compiler<'_> {
+    pub(super) fn gate(&mut self, draft: &Draft, body: &Node, compiled: &DiGraph<Step, ()>) -> Option<Gate> {
+        let (spec, node) =
+            manifest::read::<spec::Gate>(body, &["steps", &draft.step.key, "gate"], draft.scope, self.diagnostics);
+        let spec = spec?;
+        let written = node.get("threshold").map_or(&[][..], Node::one_or_many);
+        if written.is_empty() && !node.has_errors() {
+            let error = Diagnostic::error(format!("gate `{}` has no rule", draft.step.key)).at(&draft.step.key_span);
+            self.diagnostics.push(error.hint("add one, such as `threshold: {min: 0.5}`"));
+        }
+        let max_missing = spec.max_missing.unwrap_or(0.0);
+        let rules: Vec<_> = written
+            .iter()
+            .filter_map(|rule| Some((self.diagnostics.keep(threshold(rule, max_missing))??, rule)))
+            .collect();
+
+        let of = self.outline.find(&spec.of?)?;
+        if self.outline.graph[of].value.get("eval").is_none() && !self.outline.graph[of].value.has_errors() {
+            let message = format!("a gate judges an `eval` step, and `{}` is not one", compiled[of].name);
+            self.diagnostics.push(Diagnostic::error(message).at(node.span_of("of")));
+            return None;
+        }
+        let cells = self.choose_cells(draft, &node, &compiled[of])?;
+        for (rule, written) in &rules {
+            self.diagnostics.extend(
+                cells
+                    .iter()
+                    .find_map(|index| unfit(rule, &compiled[of].cells[*index]))
+                    .map(|unfit| unfit.at(written.span_of("metric"))),
+            );
+        }
+        Some(Gate { of, cells, rules: rules.into_iter().map(|(rule, _)| rule).collect() })
+    }
+
+    /// Those that agree with `where`, and with the gate's own cell on the axes that both have.
+    fn choose_cells(&mut self, draft: &Draft, gate: &Node, of: &Step) -> Option<Vec<usize>> {
+        let with_names = |cell: &Cell| {
+            let mut values = cell.values.clone();
+            let eval = cell.eval()?;
+            for (axis, name) in [("agent", &eval.agent.name), ("dataset", &eval.suite), ("sandbox", &eval.sandbox.name)]
+            {
+                values.entry(axis).or_insert_with(|| name.as_str().into());
+            }
+            Some(values)
+        };
+        let all: Vec<CellValues> =
+            of.cells.iter().map(with_names).collect::<Option<_>>().filter(|all: &Vec<_>| !all.is_empty())?;
+        let shared = draft.axes.fields().iter().filter(|axis| all.iter().any(|cell| cell.contains_key(&axis.key)));
+        let wanted: Vec<Field> = shared.chain(gate.get("where").map_or(&[][..], Node::fields)).cloned().collect();
+        if wanted.iter().any(|field| field.value.has_errors()) {
+            return None;
+        }
+        let no_cell = || Diagnostic::error(format!("no cell of `{}` has this", of.name)).at(gate.span_of("where"));
+        // Each item of a list must match, or a slip would leave a cell unjudged.
+        for field in &wanted {
+            let whole = all.iter().any(|cell| cell.get(&field.key).is_some_and(serde_json::Value::is_array));
+            for item in field.value.items().iter().filter(|_| !whole) {
+                let one = [Field { value: item.clone(), ..field.clone() }];
+                if !all.iter().any(|cell| matrix::matches(&one, cell)) {
+                    self.diagnostics.push(matrix::unmatched(no_cell(), &one, &all));
+                    return None;
+                }
+            }
+        }
+        let chosen: Vec<_> = (0..all.len()).filter(|index| matrix::matches(&wanted, &all[*index])).collect();
+        if chosen.is_empty() {
+            self.diagnostics.push(matrix::unmatched(no_cell(), &wanted, &all));
+        }
+        Some(chosen)
+    }
+}
+
+/// `None` if it has an error that has been reported.
+fn threshold(node: &Node, max_missing: f64) -> Result<Option<Threshold>, Diagnostic> {
+    let Ok(spec::Threshold { metric, min, max }) = spec::Threshold::deserialize(node) else { return Ok(None) };
+    let name = metric.as_deref().unwrap_or("mean");
+    let metric = Metric::parse(name).ok_or_else(|| {
+        Diagnostic::error(format!("unknown metric `{name}`"))
+            .at(node.span_of("metric"))
+            .suggest(name, ["mean", "pass@1", "cost", "duration"])
+    })?;
+    match (min, max) {
+        _ if node.has_errors() => Ok(None),
+        (None, None) => Err(Diagnostic::error("a threshold needs `min` or `max`").at(&node.span)),
+        (Some(min), Some(max)) if min > max => {
+            Err(Diagnostic::error("`min` is above `max`, so nothing can pass").at(node.span_of("min")))
+        }
+        (Some(min), _) if min > 1.0 && matches!(metric, Metric::PassAt(_)) => {
+            Err(Diagnostic::error(format!("{metric} is a share, from 0 to 1")).at(node.span_of("min")))
+        }
+        _ => Ok(Some(Threshold { metric, min, max, max_missing })),
+    }
+}
+
+/// Why a rule can never be decided for a cell.
+fn unfit(rule: &Threshold, cell: &Cell) -> Option<Diagnostic> {
+    let eval = cell.eval()?;
+    match rule.metric {
+        Metric::PassAt(k) if k > eval.attempts => Some(Diagnostic::error(format!(
+            "pass@{k} needs {k} attempts, and `{}` makes {}",
+            cell.label, eval.attempts
+        ))),
+        Metric::Cost if matches!(eval.jobs.first()?.agent.kind, Kind::Oracle | Kind::Nop) => {
+            let warning =
+                Diagnostic::warning(format!("`{}` reports no cost, so this gate will be incomplete", eval.agent.name));
+            Some(warning.hint("leave it out with `where`"))
+        }
+        _ => None,
+    }
+}

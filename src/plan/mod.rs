@@ -1,0 +1,251 @@
+//! A manifest compiled: a graph of steps, each with its cells, in which no name is left dangling.
+//!
+//! Compiling reports every error that it can find, and starts nothing.
+
+pub mod cache;
+pub mod deferred;
+mod entries;
+mod eval;
+pub mod explain;
+mod gate;
+mod graph;
+pub mod key;
+mod matrix;
+mod placement;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jiff::SignedDuration;
+use petgraph::Direction;
+use petgraph::graph::{DiGraph, NodeIndex};
+
+use crate::dataset::Loader;
+use crate::diagnostic::{Diagnostic, Diagnostics, Span};
+use crate::git::{self, Revision};
+use crate::job::Job;
+use crate::manifest::node::{Field, Node};
+use crate::manifest::scope::Scope;
+use crate::manifest::{Manifest, spec};
+use crate::rule::Threshold;
+use crate::store::run::CellValues;
+use deferred::{Condition, Deferred};
+use entries::Entries;
+use graph::Outline;
+
+/// A pipeline may have this many trials.
+const MAX_TRIALS: usize = 1_000_000;
+
+pub struct Request<'a> {
+    pub path: &'a Path,
+    pub vars: &'a [(String, String)],
+    /// Only these steps and what they need; all if empty.
+    pub steps: &'a [String],
+}
+
+pub struct Plan {
+    pub name: String,
+    /// Canonical.
+    pub path: PathBuf,
+    pub revision: Revision,
+    /// In the file's order. An edge leads from a step to one that needs it.
+    pub graph: DiGraph<Step, ()>,
+    /// The host variables to treat as secret.
+    pub secrets: BTreeSet<String>,
+    /// Folders of this machine that no sandbox may see.
+    pub hidden: Vec<PathBuf>,
+    /// What the user should know of the sandboxes chosen.
+    pub notes: Vec<String>,
+}
+
+pub struct Step {
+    pub name: String,
+    /// `eval`, `gate` or `run`.
+    pub kind: &'static str,
+    pub cells: Vec<Cell>,
+}
+
+/// One combination of a matrix's values; a step with no matrix has one.
+pub struct Cell {
+    pub values: CellValues,
+    pub label: String,
+    pub condition: Condition,
+    pub work: Work,
+}
+
+pub enum Work {
+    Eval(Eval),
+    Gate(Gate),
+    Run(Deferred),
+}
+
+pub struct Eval {
+    /// The dataset's name.
+    pub suite: String,
+    pub agent: Pool,
+    pub sandbox: Pool,
+    /// One for each task.
+    pub jobs: Vec<Arc<Job>>,
+    pub attempts: u32,
+    /// How old, at the start of the run, a reused trial may be; `None` for any age.
+    pub max_age: Option<SignedDuration>,
+    pub reward: Option<String>,
+    pub missing_reward_is_zero: bool,
+}
+
+/// An agent or sandbox entry, whose limit holds across all steps.
+pub struct Pool {
+    pub name: String,
+    pub concurrency: Option<u32>,
+    pub span: Span,
+}
+
+pub struct Gate {
+    pub of: NodeIndex,
+    /// Which of that step's cells it judges.
+    pub cells: Vec<usize>,
+    pub rules: Vec<Threshold>,
+}
+
+impl Plan {
+    /// The steps that `step` needs, in the file's order.
+    pub fn needs(&self, step: NodeIndex) -> Vec<NodeIndex> {
+        let mut needs: Vec<_> = self.graph.neighbors_directed(step, Direction::Incoming).collect();
+        needs.sort();
+        needs
+    }
+
+    /// The folder that `run` steps start in.
+    pub fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+}
+
+impl Cell {
+    pub fn eval(&self) -> Option<&Eval> {
+        match &self.work {
+            Work::Eval(eval) => Some(eval),
+            _ => None,
+        }
+    }
+}
+
+/// `None` if there is any error. With a loader that reads only names, the plan is good for its
+/// diagnostics alone.
+pub fn compile(request: &Request, loader: &mut Loader, diagnostics: &mut Diagnostics) -> Option<Plan> {
+    let manifest = Manifest::load(request.path, request.vars, diagnostics)?;
+    let outline = Outline::new(&manifest, request.steps, diagnostics);
+    let mut compiler = Compiler {
+        manifest: &manifest,
+        outline: &outline,
+        entries: Entries::new(&manifest, loader),
+        trials: 0,
+        diagnostics,
+    };
+
+    // Evals first, since a gate needs the cells of the step that it judges.
+    let mut graph =
+        outline.graph.map(|_, field| Step { name: field.key.clone(), kind: "", cells: Vec::new() }, |_, ()| ());
+    let (gates, others): (Vec<_>, Vec<_>) =
+        graph.node_indices().partition(|index| outline.graph[*index].value.get("gate").is_some());
+    for index in others.into_iter().chain(gates) {
+        (graph[index].kind, graph[index].cells) = compiler.step(index, &graph);
+    }
+    let Compiler { mut entries, diagnostics, .. } = compiler;
+    if request.steps.is_empty() {
+        entries.check_unused(diagnostics);
+    }
+    skip_dependents(&mut graph);
+
+    let jobs = || graph.node_weights().flat_map(|step| &step.cells).filter_map(Cell::eval).flat_map(|eval| &eval.jobs);
+    let secrets = jobs().flat_map(|job| job.secrets()).cloned().chain(entries.declared_secrets.clone()).collect();
+    manifest.check_secrets(&secrets, diagnostics);
+    let task_dirs: BTreeSet<_> = jobs().map(|job| &job.task.dir).collect();
+    let mut hidden: Vec<_> = task_dirs.iter().map(|dir| dir.to_path_buf()).chain(entries.folders).collect();
+    hidden.extend(manifest.path.parent().map(Path::to_owned).into_iter().chain(git::root(&manifest.path)));
+    let notes = entries.placement.notes();
+    let (name, path, revision) = (manifest.name.clone(), manifest.path.clone(), manifest.revision.clone());
+    (!diagnostics.has_errors()).then_some(Plan { name, path, revision, graph, secrets, hidden, notes })
+}
+
+/// A step that needs one which is known to be skipped is known to be skipped too.
+fn skip_dependents(graph: &mut DiGraph<Step, ()>) {
+    for index in petgraph::algo::toposort(&*graph, None).unwrap_or_default() {
+        let is_skipped = |step: &&Step| step.cells.iter().all(|cell| matches!(cell.condition, Condition::Never(_)));
+        let needs = graph.neighbors_directed(index, Direction::Incoming).map(|need| &graph[need]);
+        let skipped: Vec<_> = needs.filter(is_skipped).map(|step| step.name.clone()).collect();
+        for cell in &mut graph[index].cells {
+            if let Some(need) = skipped.iter().find(|need| !cell.condition.decides_on(need)) {
+                cell.condition = Condition::Never(format!("`{need}` was skipped"));
+            }
+        }
+    }
+}
+
+struct Compiler<'a> {
+    manifest: &'a Manifest,
+    outline: &'a Outline<'a>,
+    entries: Entries<'a>,
+    trials: usize,
+    diagnostics: &'a mut Diagnostics,
+}
+
+/// A cell on its way to being compiled.
+struct Draft<'a> {
+    step: &'a Field,
+    /// Its axis values, as a map.
+    axes: &'a Node,
+    scope: &'a Scope,
+}
+
+impl Compiler<'_> {
+    /// A cell with an error is left out.
+    fn step(&mut self, index: NodeIndex, compiled: &DiGraph<Step, ()>) -> (&'static str, Vec<Cell>) {
+        let step = self.outline.graph[index];
+        let Some((kind, body)) = self.kind(step) else { return ("", Vec::new()) };
+        let mut cells = Vec::new();
+        let drafts = matrix::expand(step, &self.manifest.scope, self.diagnostics);
+        for axes in &drafts {
+            let scope = match axes.fields() {
+                [] => self.manifest.scope.clone(),
+                _ => self.manifest.scope.with("matrix", axes.clone()),
+            };
+            let draft = Draft { step, axes, scope: &scope };
+            let condition = Condition::compile(step.value.get("if"), &scope, self.outline, index, self.diagnostics);
+            let work = match kind {
+                "eval" => self.eval(&draft, body).map(Work::Eval),
+                "gate" => self.gate(&draft, body, compiled).map(Work::Gate),
+                _ => Some(Work::Run(Deferred::command(body, &scope, self.outline, index, self.diagnostics))),
+            };
+            let Some(work) = work else { continue };
+            let values = matrix::values(axes);
+            let label = match &work {
+                Work::Eval(eval) if values.is_empty() => eval.agent.name.clone(),
+                _ => matrix::label(&values),
+            };
+            cells.push(Cell { values, label, condition, work });
+        }
+        if cells.len() < drafts.len() {
+            // So that a gate of this step does not go on to complain of the cells it lacks.
+            return (kind, Vec::new());
+        }
+        self.diagnostics.extend(eval::equal_cells(step, &cells));
+        (kind, cells)
+    }
+
+    fn kind<'n>(&mut self, step: &'n Field) -> Option<(&'static str, &'n Node)> {
+        let found: Vec<_> =
+            spec::STEP_KINDS.into_iter().filter_map(|kind| Some((kind, step.value.field(kind)?))).collect();
+        let message = match found[..] {
+            [(kind, field)] => return (!field.value.is_broken()).then_some((kind, &field.value)),
+            [] if step.value.has_errors() => return None,
+            [] => format!("step `{}` needs one of {}", step.key, crate::text::names(spec::STEP_KINDS)),
+            [(first, _), (second, _), ..] => {
+                format!("step `{}` has both `{first}` and `{second}`; make them two steps", step.key)
+            }
+        };
+        self.diagnostics.push(Diagnostic::error(message).at(&step.key_span));
+        None
+    }
+}

@@ -1,0 +1,123 @@
+//! Decides which kind of sandbox runs a task, and refuses a task that needs more than it gives.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use crate::dataset::Task;
+use crate::dataset::config::Network;
+use crate::diagnostic::{Diagnostic, Diagnostics, Span};
+use crate::sandbox::{ImageSource, Needs, Settings, local};
+use crate::text;
+use crate::tree::Depth;
+
+pub enum Choice {
+    Only(Settings),
+    Auto { local: Settings, docker: Settings },
+}
+
+/// Remembers its decisions, to tell of them once.
+pub struct Placement {
+    /// `check` asks nothing of the machine.
+    may_probe: bool,
+    /// Where `auto` put tasks: by kind, and by the reason for it.
+    auto: BTreeMap<(&'static str, String), BTreeSet<PathBuf>>,
+    local: BTreeSet<PathBuf>,
+    offline: BTreeSet<PathBuf>,
+}
+
+pub fn needs(task: &Task) -> Option<Needs> {
+    let (config, environment) = (&task.config, &task.config.environment);
+    let image = match &environment.docker_image {
+        Some(image) => ImageSource::Ready(image.clone()),
+        None => ImageSource::Build { context: task.environment.clone()?, dockerfile: task.dockerfile.clone()? },
+    };
+    Some(Needs {
+        image,
+        workdir: environment.workdir.clone(),
+        cpus: environment.cpus,
+        memory_mb: environment.memory_mb.filter(|limit| *limit > 0),
+        storage_mb: environment.storage_mb,
+        network: environment.network.map(|network| network != Network::None),
+        users: [&config.agent.user, &config.verifier.user].into_iter().flatten().cloned().collect(),
+    })
+}
+
+impl Placement {
+    pub fn new(depth: Depth) -> Self {
+        Self {
+            may_probe: depth == Depth::Content,
+            auto: BTreeMap::new(),
+            local: BTreeSet::new(),
+            offline: BTreeSet::new(),
+        }
+    }
+
+    /// `span` is where the step names the sandbox.
+    pub fn place(
+        &mut self,
+        task: &Task,
+        needs: &Needs,
+        choice: &Choice,
+        span: &Span,
+        diagnostics: &mut Diagnostics,
+    ) -> Settings {
+        let settings = match choice {
+            Choice::Only(settings) => settings,
+            Choice::Auto { local, docker } => {
+                let (settings, reason) =
+                    self.why_not_local(needs, local, docker).map_or((local, String::new()), |reason| (docker, reason));
+                self.auto.entry((settings.kind(), reason)).or_default().insert(task.dir.clone());
+                settings
+            }
+        };
+        for mut refusal in settings.refusals(needs) {
+            refusal.message = format!(
+                "the `{}` sandbox cannot run task `{}`, which needs {}",
+                settings.kind(),
+                task.name,
+                refusal.message
+            );
+            diagnostics.push(refusal.or_hint("use `docker`, or `auto` to choose for each task").or_at(span));
+        }
+        if matches!(settings, Settings::Local { .. }) {
+            self.local.insert(task.dir.clone());
+            if needs.network.is_none() && !settings.is_online(needs) {
+                self.offline.insert(task.dir.clone());
+            }
+        }
+        settings.clone()
+    }
+
+    fn why_not_local(&self, needs: &Needs, local: &Settings, docker: &Settings) -> Option<String> {
+        if let Some(Diagnostic { message, .. }) = local.refusals(needs).first() {
+            let need = if matches!(needs.image, ImageSource::Ready(_)) { "an image" } else { message };
+            return Some(format!("`local` cannot give {need}"));
+        }
+        if docker.platform() != local.platform() {
+            return Some(format!("this machine is not {}", docker.platform()));
+        }
+        self.may_probe.then(local::availability)?.err().map(|error| error.message)
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        let tasks = |tasks: &BTreeSet<PathBuf>| text::count(tasks.len(), "task");
+        let mut notes: Vec<_> = self
+            .auto
+            .iter()
+            .map(|((kind, reason), placed)| {
+                let because = if reason.is_empty() { String::new() } else { format!(": {reason}") };
+                format!("`auto` chose `{kind}` for {}{because}", tasks(placed))
+            })
+            .collect();
+        if !self.local.is_empty() {
+            notes.push("`local` uses this machine's own programs; a Dockerfile's `FROM` is not used".into());
+        }
+        if !self.offline.is_empty() {
+            notes.push(format!(
+                "`local` runs {} offline, as no network is stated; `network: host` on the sandbox gives one",
+                tasks(&self.offline)
+            ));
+        }
+        notes
+    }
+}

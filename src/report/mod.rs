@@ -1,0 +1,73 @@
+//! Shows plans, runs and trials. All text from tasks and agents passes through `text::printable` or
+//! `text::one_line` on its way to the terminal.
+
+pub mod graph;
+pub mod plan;
+pub mod progress;
+pub mod run;
+pub mod runs;
+pub mod trial;
+
+use anstyle::{AnsiColor, Style};
+use comfy_table::{CellAlignment, Table, presets};
+
+use crate::store::run::Outcome;
+use crate::text;
+
+const BOLD: Style = Style::new().bold();
+const DIM: Style = Style::new().dimmed();
+const GOOD: Style = AnsiColor::Green.on_default().bold();
+const BAD: Style = AnsiColor::Red.on_default().bold();
+const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
+
+fn paint(style: Style, text: impl std::fmt::Display) -> String {
+    format!("{style}{text}{style:#}")
+}
+
+fn outcome_style(outcome: Outcome) -> Style {
+    match outcome {
+        Outcome::Passed => GOOD,
+        Outcome::Failed => BAD,
+        Outcome::Incomplete => DOUBTFUL,
+        Outcome::Skipped => DIM,
+    }
+}
+
+/// Columns without lines. A heading that starts with `>` is of a column of numbers.
+fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(headings.iter().map(|heading| heading.trim_start_matches('>')));
+    table.add_rows(
+        rows.into_iter().map(|row| row.iter().map(|cell| text::one_line(cell).into_owned()).collect::<Vec<_>>()),
+    );
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((0, 2));
+        if heading.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    let text = table.trim_fmt();
+    let (header, body) = text.split_once('\n').unwrap_or((&text, ""));
+    format!("{}\n{body}\n", paint(BOLD, header))
+}
+
+/// `-` for what is unknown.
+fn figure(value: Option<f64>) -> String {
+    value.map_or("-".to_owned(), |value| format!("{value:.3}"))
+}
+
+fn dollars(value: Option<f64>) -> String {
+    value.map_or("-".to_owned(), |value| if value < 1.0 { format!("${value:.4}") } else { format!("${value:.2}") })
+}
+
+/// Untrusted lines, set off from ours.
+fn quoted(lines: &str) -> String {
+    text::printable(&lines.replace("\r\n", "\n"))
+        .lines()
+        .map(|line| format!("    {} {line}\n", paint(DIM, "|")))
+        .collect()
+}
+
+fn local_time(time: jiff::Timestamp) -> String {
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}

@@ -1,0 +1,157 @@
+//! What a run would do, for people and as JSON.
+
+use std::fmt::Write;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+use serde_json::{Value as Json, json};
+
+use super::{BOLD, paint, table};
+use crate::plan::Plan;
+use crate::plan::cache::Planned;
+use crate::plan::deferred::Condition;
+use crate::plan::explain::Fate;
+use crate::store::FORMAT_VERSION;
+use crate::text;
+
+pub struct Preview<'a> {
+    pub plan: &'a Plan,
+    pub trials: &'a [Planned<'a>],
+    /// For each trial.
+    pub fates: &'a [(Fate, String)],
+    /// The unfinished run that `run` would continue.
+    pub continues: Option<&'a str>,
+}
+
+#[derive(Default, Serialize)]
+pub(super) struct Counts {
+    pub total: usize,
+    pub to_run: usize,
+    pub cached: usize,
+    pub skipped: usize,
+}
+
+impl Preview<'_> {
+    fn entries(&self) -> impl Iterator<Item = (&Planned<'_>, Fate, &str)> {
+        self.trials.iter().zip(self.fates).map(|(trial, (fate, reason))| (trial, *fate, reason.as_str()))
+    }
+
+    /// Counts the trials in groups.
+    pub(super) fn count_by<K: std::hash::Hash + Eq>(&self, group: impl Fn(&Planned) -> K) -> IndexMap<K, Counts> {
+        let mut groups = IndexMap::<K, Counts>::new();
+        for (trial, fate, _) in self.entries() {
+            let counts = groups.entry(group(trial)).or_default();
+            counts.total += 1;
+            *match fate {
+                Fate::Run => &mut counts.to_run,
+                Fate::Cached => &mut counts.cached,
+                Fate::Skipped => &mut counts.skipped,
+            } += 1;
+        }
+        groups
+    }
+
+    fn counts(&self) -> Counts {
+        self.count_by(|_| ()).swap_remove(&()).unwrap_or_default()
+    }
+
+    pub fn json(&self) -> Json {
+        let graph = &self.plan.graph;
+        let step = |index| {
+            let needs: Vec<_> = self.plan.needs(index).into_iter().map(|need| &graph[need].name).collect();
+            json!({"name": graph[index].name, "kind": graph[index].kind, "needs": needs})
+        };
+        let trial = |(trial, fate, reason): (&Planned, Fate, &str)| {
+            json!({
+                "key": trial.key.whole,
+                "step": graph[trial.step].name,
+                "cell": trial.cell.values,
+                "target": trial.cell.label,
+                "suite": trial.eval.suite,
+                "task": trial.job.task.name,
+                "attempt": trial.attempt,
+                "sandbox": trial.job.sandbox.kind(),
+                "cached": fate == Fate::Cached,
+                "skipped": fate == Fate::Skipped,
+                "reason": reason,
+            })
+        };
+        json!({
+            "format_version": FORMAT_VERSION,
+            "pipeline": self.plan.name,
+            "continues": self.continues,
+            "counts": self.counts(),
+            "steps": graph.node_indices().map(step).collect::<Json>(),
+            "trials": self.entries().map(trial).collect::<Json>(),
+            "notes": self.plan.notes,
+        })
+    }
+
+    pub fn text(&self) -> String {
+        let Counts { total, to_run, cached, skipped } = self.counts();
+        let skipped = if skipped > 0 { format!(", {skipped} skipped") } else { String::new() };
+        let continues = self
+            .continues
+            .map(|id| format!("It would continue run {id}; `--restart` starts a new one.\n"))
+            .unwrap_or_default();
+        let closing = format!("{}: {to_run} to run, {cached} cached{skipped}", text::count(total, "trial"));
+        format!("{}\n{}{}\n{continues}", self.steps(), self.reasons(), paint(BOLD, closing))
+    }
+
+    fn steps(&self) -> String {
+        let graph = &self.plan.graph;
+        let counts = self.count_by(|trial| (trial.step, trial.cell_number));
+        let mut rows = Vec::new();
+        for index in graph.node_indices() {
+            let step = &graph[index];
+            let needs =
+                self.plan.needs(index).iter().map(|need| graph[*need].name.as_str()).collect::<Vec<_>>().join(", ");
+            for (number, cell) in step.cells.iter().enumerate() {
+                let figures = counts
+                    .get(&(index, number))
+                    .map(|counts| [counts.total, counts.to_run, counts.cached].map(|count| count.to_string()));
+                let when = match &cell.condition {
+                    Condition::Never(reason) => format!("never: {reason}"),
+                    Condition::Later(_) => format!("after {needs}, if its `if` holds"),
+                    Condition::Always if needs.is_empty() => "at once".to_owned(),
+                    Condition::Always => format!("after {needs}"),
+                };
+                rows.push(
+                    [step.name.clone(), step.kind.into(), cell.label.clone()]
+                        .into_iter()
+                        .chain(figures.unwrap_or_default())
+                        .chain([when])
+                        .collect(),
+                );
+            }
+        }
+        table(&["Step", "Kind", "Cell", ">Trials", ">To run", ">Cached", "When"], rows)
+    }
+
+    /// The trials that would run, gathered by cell and reason.
+    fn reasons(&self) -> String {
+        let mut groups = IndexMap::<_, IndexMap<&str, (usize, indexmap::IndexSet<String>)>>::new();
+        for (trial, _, reason) in self.entries().filter(|(_, fate, _)| *fate == Fate::Run) {
+            let (count, tasks) = groups
+                .entry((&self.plan.graph[trial.step].name, &trial.cell.label))
+                .or_default()
+                .entry(reason)
+                .or_default();
+            *count += 1;
+            tasks.insert(trial.job.task.name.clone());
+        }
+        let mut out = String::new();
+        for ((step, label), reasons) in groups {
+            let _ = writeln!(out, "{}", paint(BOLD, text::one_line(&text::step_and_cell(step, label))));
+            for (reason, (count, tasks)) in reasons {
+                let line = format!(
+                    "{reason}: {} of {}",
+                    text::count(count, "trial"),
+                    text::some_of(tasks.into_iter().collect(), 3)
+                );
+                let _ = writeln!(out, "  {}", text::one_line(&line));
+            }
+        }
+        if out.is_empty() { out } else { out + "\n" }
+    }
+}

@@ -1,0 +1,166 @@
+//! A run that has ended, for people and as JSON.
+
+use std::fmt::Write;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::{BAD, BOLD, dollars, figure, local_time, outcome_style, paint, quoted, table};
+use crate::store::run::{CellResult, Outcome, Row, Run};
+use crate::text;
+
+/// How many distinct errors the summary spells out.
+const ERRORS_SHOWN: usize = 5;
+
+/// What `run` and `show` print as JSON.
+#[derive(Serialize)]
+pub struct Document<'a> {
+    #[serde(flatten)]
+    pub run: &'a Run,
+    pub trials: &'a [Row],
+}
+
+/// The closing table, the errors, the gates and the verdict.
+pub fn summary(run: &Run, rows: &[Row]) -> String {
+    let parts = [cells(&run.cells), errors(rows), gates(run), verdict(run)];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+/// The summary, after where the run came from and all its trials.
+pub fn details(run: &Run, rows: &[Row]) -> String {
+    let commit = run
+        .git
+        .commit
+        .as_deref()
+        .map(|commit| format!(" at {}", commit.get(..10).unwrap_or(commit)))
+        .unwrap_or_default();
+    let branch = run.git.branch.as_deref().map(|branch| format!(" on {branch}")).unwrap_or_default();
+    let heading = format!("{}, started {}{branch}{commit}", run.pipeline, local_time(run.started_at));
+    let mut out = format!("{}\n\n", paint(BOLD, text::one_line(&heading)));
+    let trial = |row: &Row| {
+        vec![
+            row.id.clone().unwrap_or_else(|| "-".into()),
+            row.step.clone(),
+            row.target.clone(),
+            row.task.clone(),
+            row.attempt.to_string(),
+            row.status.name().into(),
+            figure(row.score),
+            row.duration_sec.map_or("-".into(), text::seconds),
+            if row.cached { "cached" } else { "" }.into(),
+        ]
+    };
+    if !rows.is_empty() {
+        out += &table(
+            &["Trial", "Step", "Cell", "Task", ">Attempt", "Status", ">Score", ">Time", ""],
+            rows.iter().map(trial),
+        );
+        out += "\n";
+    }
+    for warning in &run.warnings {
+        let _ = writeln!(out, "warning: {}\n", text::one_line(warning));
+    }
+    out + &summary(run, rows)
+}
+
+fn cells(cells: &[CellResult]) -> String {
+    let cells: Vec<_> = cells.iter().filter(|cell| cell.counts.skipped < cell.counts.total).collect();
+    if cells.is_empty() {
+        return String::new();
+    }
+    let has_cost = cells.iter().any(|cell| cell.cost_usd.is_some());
+    let mut headings =
+        vec!["Step", "Cell", ">Mean", "95% interval", "pass@k", ">Scored", ">Cached", ">Errors", ">Time"];
+    headings.extend(has_cost.then_some(">Cost"));
+    let row = |cell: &&CellResult| {
+        let mut row = vec![
+            cell.step.clone(),
+            cell.target.clone(),
+            figure(cell.mean),
+            cell.interval.map_or("-".into(), |[low, high]| format!("{low:.2} to {high:.2}")),
+            cell.pass_at.last_key_value().map_or("-".into(), |(k, value)| format!("{} @{k}", figure(*value))),
+            format!("{}/{}", cell.scored, cell.counts.total),
+            cell.counts.cached.to_string(),
+            cell.counts.errored.to_string(),
+            text::seconds(cell.duration_sec),
+        ];
+        row.extend(has_cost.then(|| dollars(cell.cost_usd)));
+        row
+    };
+    table(&headings, cells.iter().map(row))
+}
+
+/// Trials that failed alike are told of once.
+fn errors(rows: &[Row]) -> String {
+    let mut alike = IndexMap::<_, Vec<&Row>>::new();
+    for row in rows.iter().filter(|row| row.is_error()) {
+        alike.entry((row.status.name(), row.message.as_deref().unwrap_or_default())).or_default().push(row);
+    }
+    let mut out = String::new();
+    for ((status, message), rows) in alike.iter().take(ERRORS_SHOWN) {
+        let first = rows[0];
+        let others = if rows.len() > 1 { format!(" and {} more", rows.len() - 1) } else { String::new() };
+        let id = first.id.as_ref().map(|id| format!(" (trial {id})")).unwrap_or_default();
+        let (cause, log) = message.split_once('\n').unwrap_or((message, ""));
+        let place = format!("{} {}{id}{others}", text::step_and_cell(&first.step, &first.target), first.task);
+        let _ = write!(
+            out,
+            "{} in {}\n  {}\n{}",
+            paint(BAD, status),
+            text::one_line(&place),
+            text::one_line(cause),
+            quoted(log)
+        );
+    }
+    let hidden: usize = alike.values().skip(ERRORS_SHOWN).map(Vec::len).sum();
+    if hidden > 0 {
+        let _ = writeln!(out, "and {}; `evalwright show` lists every trial", text::count(hidden, "more error"));
+    }
+    out
+}
+
+/// Every gate's verdicts, and every other step that did not go plainly.
+fn gates(run: &Run) -> String {
+    let mut out = String::new();
+    let mut line = |status: Outcome, name: &str, message: &str| {
+        let word = paint(outcome_style(status), format!("{:<10}", status.name()));
+        let _ = writeln!(
+            out,
+            "{word}  {}",
+            text::one_line(&[name, message].join(if message.is_empty() { "" } else { ": " }))
+        );
+    };
+    for step in &run.steps {
+        let verdicts: Vec<_> = run.gates.iter().filter(|gate| gate.step == step.name).collect();
+        for gate in &verdicts {
+            line(gate.status, &text::step_and_cell(&gate.step, &gate.target), &gate.message);
+        }
+        let is_told = verdicts.iter().any(|gate| gate.status == step.status)
+            || (step.kind == "eval" && step.status == Outcome::Passed);
+        if !is_told {
+            line(step.status, &step.name, step.message.as_deref().unwrap_or_default());
+        }
+    }
+    out
+}
+
+fn verdict(run: &Run) -> String {
+    let counts = &run.counts;
+    let parts = [(counts.errored, "without a score"), (counts.cancelled, "cancelled"), (counts.skipped, "skipped")];
+    let rest: String =
+        parts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}")).collect();
+    let time = run
+        .finished_at
+        .map(|end| format!(" in {}", text::seconds(end.duration_since(run.last_started_at()).as_secs_f64())));
+    let next =
+        if run.unfinished { "The same command continues this run, and repeats no finished trial.\n" } else { "" };
+    format!(
+        "Run {} {}{}: {}, {} executed, {} cached{rest}\n{next}",
+        text::one_line(&run.run_id),
+        paint(outcome_style(run.status), run.status.name()),
+        time.unwrap_or_default(),
+        text::count(counts.total, "trial"),
+        counts.executed,
+        counts.cached,
+    )
+}

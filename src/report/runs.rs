@@ -1,0 +1,33 @@
+//! The list of runs.
+
+use super::{local_time, table};
+use crate::store::run::Run;
+use crate::text;
+
+pub fn list(runs: &[Run], is_running: impl Fn(&Run) -> bool) -> String {
+    let row = |run: &Run| {
+        let status = match run.finished_at {
+            None if is_running(run) => "running",
+            None => "killed",
+            Some(_) => run.status.name(),
+        };
+        let commit = run.git.commit.as_deref().map(|commit| commit.get(..8).unwrap_or(commit));
+        vec![
+            run.run_id.clone(),
+            run.pipeline.clone(),
+            local_time(run.started_at),
+            status.into(),
+            run.counts.total.to_string(),
+            run.counts.cached.to_string(),
+            run.counts.errored.to_string(),
+            run.finished_at
+                .map_or("-".into(), |end| text::seconds(end.duration_since(run.last_started_at()).as_secs_f64())),
+            run.git.branch.as_deref().unwrap_or("-").into(),
+            commit.unwrap_or("-").into(),
+        ]
+    };
+    table(
+        &["Run", "Pipeline", "Started", "Status", ">Trials", ">Cached", ">Errors", ">Time", "Branch", "Commit"],
+        runs.iter().map(row),
+    )
+}

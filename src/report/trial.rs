@@ -1,0 +1,91 @@
+//! One trial, for people and as JSON.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::{BOLD, dollars, local_time, paint, quoted};
+use crate::store::trial::{Inputs, Trial};
+use crate::{log, text};
+
+const LOG_LINES: usize = 20;
+
+#[derive(Serialize)]
+pub struct Document<'a> {
+    #[serde(flatten)]
+    pub trial: &'a Trial,
+    /// Relative to the store.
+    pub dir: &'a str,
+    pub inputs: &'a Inputs,
+}
+
+pub fn details(trial: &Trial, inputs: &Inputs, folder: &Path) -> String {
+    let joined = |parts: Vec<Option<String>>| {
+        Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+    };
+    let phase = |name: &str, seconds: Option<f64>| seconds.map(|seconds| format!("{name} {}", text::seconds(seconds)));
+    let tokens = |name: &str, count: Option<u64>| count.map(|count| format!("{count} {name}"));
+    let (agent, usage, phases) = (&trial.agent, &trial.usage, &trial.phases);
+    let facts = [
+        ("Task", Some(format!("{}, attempt {}", trial.task, trial.attempt))),
+        ("Status", Some(trial.status.name().to_owned())),
+        ("Cause", trial.message.as_deref().and_then(|message| message.lines().next()).map(str::to_owned)),
+        ("Rewards", joined(trial.rewards.iter().map(|(name, reward)| Some(format!("{name} = {reward}"))).collect())),
+        (
+            "Agent",
+            joined(vec![
+                Some(agent.kind.clone()),
+                agent.version.clone(),
+                agent.model.clone(),
+                agent.exit_code.map(|code| format!("exit code {code}")),
+            ]),
+        ),
+        (
+            "Sandbox",
+            joined(vec![
+                Some(trial.sandbox.kind.clone()),
+                Some(trial.sandbox.platform.clone()),
+                trial.sandbox.image_id.clone(),
+            ]),
+        ),
+        ("Started", Some(format!("{}, in run {}", local_time(trial.started_at), trial.run_id))),
+        (
+            "Time",
+            joined(vec![
+                phase("set-up", phases.setup_sec),
+                phase("agent", phases.agent_sec),
+                phase("tests", phases.verifier_sec),
+            ]),
+        ),
+        (
+            "Tokens",
+            joined(vec![
+                tokens("in", usage.input_tokens),
+                tokens("of them cached", usage.cached_tokens),
+                tokens("out", usage.output_tokens),
+            ]),
+        ),
+        ("Cost", usage.cost_usd.map(|cost| dollars(Some(cost)))),
+        ("Logs", Some(text::path(folder))),
+    ];
+    let mut out = format!("{}\n", paint(BOLD, format!("Trial {}", text::one_line(&trial.id))));
+    let warnings = trial.warnings.iter().map(|warning| ("Warning", Some(warning.clone())));
+    for (name, fact) in facts.into_iter().chain(warnings).filter_map(|(name, fact)| Some((name, fact?))) {
+        let _ = writeln!(out, "{name:<9}{}", text::one_line(&fact));
+    }
+
+    let logs = ["agent/oracle.txt", "agent/output.txt", "verifier/test-stdout.txt"];
+    let mut sections: Vec<_> =
+        logs.iter().map(|name| (format!("End of {name}"), log::tail(&folder.join(name), LOG_LINES))).collect();
+    if sections.iter().all(|(_, tail)| tail.is_empty()) {
+        let rest = trial.message.as_deref().and_then(|message| message.split_once('\n'));
+        sections.extend(rest.map(|(_, log)| ("End of the log".to_owned(), log.to_owned())));
+    }
+    let parts = serde_json::json!({"execution": inputs.execution, "grading": inputs.grading});
+    sections.push((format!("Inputs of key {}", trial.key), serde_yaml::to_string(&parts).unwrap_or_default()));
+    for (heading, body) in sections.iter().filter(|(_, body)| !body.is_empty()) {
+        let _ = write!(out, "\n{}\n{}", paint(BOLD, heading), quoted(body));
+    }
+    out
+}

@@ -1,0 +1,260 @@
+//! The one owner of a run's state. It starts each step when those it needs have ended, hands trials and
+//! commands to tasks of their own, and takes their results one at a time.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use petgraph::graph::NodeIndex;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::command::{HostCommand, Line};
+use super::ledger::{Ledger, Results};
+use super::queue::Queue;
+use super::sandboxes::Sandboxes;
+use super::worker::{self, Shared, Turn};
+use crate::event::Event;
+use crate::plan::cache::Found;
+use crate::plan::deferred::{CONDITION_IS_FALSE, Condition, Deferred};
+use crate::plan::{Cell, Work};
+use crate::sandbox::{self, Settings};
+use crate::store;
+use crate::store::run::Outcome;
+use crate::store::trial::Status;
+use crate::text;
+use crate::trial::Ended;
+
+/// The waits before each further try of a trial whose infrastructure failed.
+const BACK_OFF: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
+/// How often a trial that someone else is making is looked for.
+const BUSY_WAIT: Duration = Duration::from_millis(200);
+/// After this many looks the user is told what the run waits for.
+const BUSY_PATIENCE: usize = 50;
+/// How many commands of `run` steps may run at once.
+const COMMAND_LIMIT: usize = 16;
+
+enum Done {
+    Turn(usize, Result<Turn, store::Error>),
+    /// The trial's wait is over.
+    Rested(usize),
+    Command {
+        step: NodeIndex,
+        cell: usize,
+        outcome: Outcome,
+        message: Option<String>,
+    },
+}
+
+pub struct Dispatcher<'a> {
+    ledger: Ledger<'a>,
+    shared: Shared,
+    sandboxes: &'a Sandboxes,
+    queue: Queue,
+    /// The queue's lane for each cell of an `eval` step.
+    lanes: HashMap<(NodeIndex, usize), usize>,
+    tasks: JoinSet<Done>,
+    commands: std::sync::Arc<tokio::sync::Semaphore>,
+    /// By trial: how often it has been tried again, and found busy.
+    retries: HashMap<usize, usize>,
+    busy: HashMap<usize, usize>,
+    outages: HashMap<Settings, sandbox::Error>,
+    /// Why the run stopped itself.
+    halt: Option<String>,
+}
+
+impl<'a> Dispatcher<'a> {
+    pub fn new(ledger: Ledger<'a>, shared: Shared, sandboxes: &'a Sandboxes, n_concurrent: Option<u32>) -> Self {
+        let mut queue = Queue::new(n_concurrent);
+        let mut lanes = HashMap::new();
+        for trial in ledger.trials {
+            let (sandbox, agent) = (&trial.eval.sandbox, &trial.eval.agent);
+            let add = || queue.add_lane((&sandbox.name, sandbox.concurrency), (&agent.name, agent.concurrency));
+            lanes.entry((trial.step, trial.cell_number)).or_insert_with(add);
+        }
+        Self {
+            ledger,
+            shared,
+            sandboxes,
+            queue,
+            lanes,
+            tasks: JoinSet::new(),
+            commands: tokio::sync::Semaphore::new(COMMAND_LIMIT).into(),
+            retries: HashMap::new(),
+            busy: HashMap::new(),
+            outages: HashMap::new(),
+            halt: None,
+        }
+    }
+
+    /// With a sandbox that cannot be had, nothing is spent: the run only reports what is cached.
+    pub async fn run(mut self, outages: HashMap<Settings, sandbox::Error>) -> Results {
+        for message in outages.values().map(|error| &error.message).collect::<HashSet<_>>() {
+            self.stop(format!("nothing was started: {message}"));
+        }
+        self.outages = outages;
+        let (sender, mut lines) = mpsc::channel::<Line>(64);
+        loop {
+            self.advance(&sender);
+            tokio::select! {
+                biased;
+                Some((step, line)) = lines.recv() => self.ledger.emit(Event::Output { step: &step, line: &line }),
+                done = self.tasks.join_next() => match done {
+                    Some(done) => self.accept(done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))),
+                    None => break,
+                },
+            }
+        }
+        let stopped = self.is_stopping();
+        self.ledger.close(stopped)
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.halt.is_some() || self.shared.context.cancel.is_cancelled()
+    }
+
+    /// Starts nothing more. What is under way goes on, having been paid for.
+    fn stop(&mut self, reason: String) {
+        self.ledger.warn(&reason);
+        self.halt.get_or_insert(reason);
+    }
+
+    fn why_stopping(&self) -> &'static str {
+        if self.halt.is_some() { "the run was stopped" } else { "the run was interrupted" }
+    }
+
+    /// Starts all that can start.
+    fn advance(&mut self, lines: &mpsc::Sender<Line>) {
+        loop {
+            if self.is_stopping() {
+                self.queue.drain().into_iter().for_each(|trial| self.abandon(trial));
+            }
+            let Some(step) = self.ledger.begin_next_step() else { break };
+            for (number, cell) in self.ledger.plan.graph[step].cells.iter().enumerate() {
+                self.start_cell(step, number, cell, lines);
+            }
+        }
+        while let Some(index) = self.queue.take() {
+            let trial = &self.ledger.trials[index];
+            let backend = self.sandboxes.get(&trial.job.sandbox);
+            let turn =
+                worker::take_turn(self.shared.clone(), backend, trial.job.clone(), trial.attempt, trial.eval.max_age);
+            self.tasks.spawn(async move { Done::Turn(index, turn.await) });
+        }
+    }
+
+    fn start_cell(&mut self, step: NodeIndex, number: usize, cell: &Cell, lines: &mpsc::Sender<Line>) {
+        let blocker = self.ledger.blocker(step, &cell.condition);
+        let holds = match (&cell.condition, blocker) {
+            (Condition::Never(reason), _) => Err((Outcome::Skipped, reason.clone())),
+            (_, Some(reason)) => Err((Outcome::Skipped, reason)),
+            (condition, None) => match condition.holds(self.ledger.plan, &|step| self.ledger.view(step)) {
+                Ok(true) => Ok(()),
+                Ok(false) => Err((Outcome::Skipped, CONDITION_IS_FALSE.to_owned())),
+                Err(error) => Err((Outcome::Incomplete, format!("its `if` cannot be decided: {error}"))),
+            },
+        };
+        match (holds, &cell.work) {
+            (Err((outcome, reason)), _) => self.ledger.pass_over(step, number, outcome, reason),
+            (Ok(()), Work::Eval(_)) => self.start_trials(step, number),
+            (Ok(()), Work::Gate(gate)) => self.ledger.judge(step, number, gate),
+            (Ok(()), Work::Run(_)) if self.is_stopping() => {
+                self.ledger.end_cell(step, number, Outcome::Incomplete, Some(self.why_stopping().into()))
+            }
+            (Ok(()), Work::Run(command)) => self.start_command(step, number, command, lines.clone()),
+        }
+    }
+
+    fn start_trials(&mut self, step: NodeIndex, cell: usize) {
+        let lane = self.lanes[&(step, cell)];
+        let trials = self.ledger.trials;
+        for index in self.ledger.begin_trials(step, cell) {
+            match &trials[index].found {
+                Found::Hit(trial) => self.ledger.record(index, trial, true),
+                Found::Miss(_) => self.queue.push(lane, index),
+            }
+        }
+    }
+
+    fn start_command(&mut self, step: NodeIndex, cell: usize, command: &Deferred, lines: mpsc::Sender<Line>) {
+        let plan = self.ledger.plan;
+        let script = match command.render_command(plan, &|step| self.ledger.view(step)) {
+            Ok(script) => script,
+            Err(error) => return self.ledger.end_cell(step, cell, Outcome::Failed, Some(error)),
+        };
+        let (context, places) = (self.shared.context.clone(), self.commands.clone());
+        let log = context.store.root().join(self.ledger.new_log(step, cell, &context.run_id));
+        let label = text::step_and_cell(&plan.graph[step].name, &plan.graph[step].cells[cell].label).into();
+        let command = HostCommand { script, folder: plan.folder().to_owned(), log, label };
+        self.tasks.spawn(async move {
+            let _place = places.acquire().await;
+            let (outcome, message) = command.run(context, lines).await;
+            Done::Command { step, cell, outcome, message }
+        });
+    }
+
+    fn lane(&self, trial: usize) -> usize {
+        let trial = &self.ledger.trials[trial];
+        self.lanes[&(trial.step, trial.cell_number)]
+    }
+
+    fn accept(&mut self, done: Done) {
+        match done {
+            Done::Command { step, cell, outcome, message } => self.ledger.end_cell(step, cell, outcome, message),
+            Done::Rested(trial) => self.queue.push(self.lane(trial), trial),
+            Done::Turn(trial, turn) => {
+                self.queue.release(self.lane(trial));
+                self.accept_turn(trial, turn);
+            }
+        }
+    }
+
+    fn accept_turn(&mut self, index: usize, turn: Result<Turn, store::Error>) {
+        match turn {
+            Ok(Turn::Reused(trial)) => self.ledger.record(index, &trial, true),
+            Ok(Turn::Ended(Ended::Cancelled)) => self.abandon(index),
+            Ok(Turn::Ended(Ended::Stored { trial, may_pass })) => {
+                let tries = self.retries.get(&index).copied().unwrap_or(0);
+                match BACK_OFF.get(tries).filter(|_| may_pass && !self.is_stopping()) {
+                    Some(wait) => {
+                        self.retries.insert(index, tries + 1);
+                        self.ledger.announce_retry(index, &trial, *wait);
+                        self.rest(index, *wait);
+                    }
+                    None => self.ledger.record(index, &trial, false),
+                }
+            }
+            Ok(Turn::Busy) => {
+                let looks = self.busy.entry(index).or_default();
+                *looks += 1;
+                if *looks == BUSY_PATIENCE && self.busy.values().filter(|looks| **looks >= BUSY_PATIENCE).count() == 1 {
+                    self.ledger
+                        .emit(Event::Note("waiting for trials that another step or run is making, to reuse them"));
+                }
+                self.rest(index, BUSY_WAIT);
+            }
+            Err(error) => {
+                // More trials would be paid for and lost.
+                if self.halt.is_none() {
+                    self.stop(format!("no more trials are started: {error}"));
+                }
+                self.ledger.record_unmade(index, Status::InfraError, &error.to_string());
+            }
+        }
+    }
+
+    /// Puts a trial back in the queue after a wait, during which it holds no place.
+    fn rest(&mut self, trial: usize, wait: Duration) {
+        let cancel = self.shared.context.cancel.clone();
+        self.tasks.spawn(async move {
+            cancel.run_until_cancelled(tokio::time::sleep(wait)).await;
+            Done::Rested(trial)
+        });
+    }
+
+    fn abandon(&mut self, index: usize) {
+        match self.outages.get(&self.ledger.trials[index].job.sandbox) {
+            Some(outage) => self.ledger.record_unmade(index, Status::InfraError, &outage.message),
+            None => self.ledger.record_unmade(index, Status::Cancelled, self.why_stopping()),
+        }
+    }
+}

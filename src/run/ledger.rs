@@ -1,0 +1,311 @@
+//! What has happened in a run so far: each trial's row, each cell's and step's outcome, and from those
+//! the run's verdict.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::ops::Range;
+use std::time::Duration;
+
+use indexmap::IndexSet;
+use petgraph::graph::NodeIndex;
+
+use super::rows;
+use crate::event::{Event, Observer};
+use crate::plan::cache::Planned;
+use crate::plan::deferred::{Condition, StepView};
+use crate::plan::{Gate, Plan, Work};
+use crate::store::Index;
+use crate::store::run::{Counts, GateResult, Outcome, Row, StepResult};
+use crate::store::trial::{Status, Trial};
+use crate::{gate, text};
+
+pub struct Results {
+    pub status: Outcome,
+    /// Whether it was interrupted, or stopped itself.
+    pub stopped: bool,
+    pub rows: Vec<Row>,
+    pub steps: Vec<StepResult>,
+    pub gates: Vec<GateResult>,
+    pub warnings: Vec<String>,
+}
+
+type CellId = (NodeIndex, usize);
+
+#[derive(Default)]
+struct StepState {
+    /// How many steps that it needs have not ended, and how many of its own cells.
+    needs_left: usize,
+    cells_left: usize,
+    outcome: Option<Outcome>,
+    messages: IndexSet<String>,
+    logs: Vec<String>,
+    gates: Vec<GateResult>,
+}
+
+pub struct Ledger<'a> {
+    pub plan: &'a Plan,
+    pub trials: &'a [Planned<'a>],
+    rows: Vec<Option<Row>>,
+    /// For each cell of an `eval` step: its trials, and how many of them have no row yet.
+    cells: HashMap<CellId, (Range<usize>, usize)>,
+    steps: Vec<StepState>,
+    ready: VecDeque<NodeIndex>,
+    /// The cells that did not get all they should, and those that a gate has judged.
+    incomplete: HashSet<CellId>,
+    judged: HashSet<CellId>,
+    warnings: IndexSet<String>,
+    /// `None` once it could not be written.
+    index: Option<Index>,
+    observer: &'a mut dyn Observer,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn new(plan: &'a Plan, trials: &'a [Planned<'a>], index: Index, observer: &'a mut dyn Observer) -> Self {
+        let mut cells = HashMap::new();
+        for (at, trial) in trials.iter().enumerate() {
+            let (range, left) = cells.entry((trial.step, trial.cell_number)).or_insert((at..at, 0));
+            (range.end, *left) = (at + 1, *left + 1);
+        }
+        let state = |step| StepState {
+            needs_left: plan.needs(step).len(),
+            cells_left: plan.graph[step].cells.len(),
+            ..StepState::default()
+        };
+        Self {
+            plan,
+            trials,
+            rows: vec![None; trials.len()],
+            cells,
+            steps: plan.graph.node_indices().map(state).collect(),
+            ready: plan.graph.node_indices().filter(|step| plan.needs(*step).is_empty()).collect(),
+            incomplete: HashSet::new(),
+            judged: HashSet::new(),
+            warnings: IndexSet::new(),
+            index: Some(index),
+            observer,
+        }
+    }
+
+    pub fn emit(&mut self, event: Event) {
+        self.observer.observe(event);
+    }
+
+    /// Each distinct warning is given once.
+    pub fn warn(&mut self, warning: &str) {
+        if self.warnings.insert(warning.to_owned()) {
+            self.emit(Event::Warning(warning));
+        }
+    }
+
+    /// A step whose needs have all ended. Each of its cells must now be started or passed over.
+    pub fn begin_next_step(&mut self) -> Option<NodeIndex> {
+        self.ready.pop_front()
+    }
+
+    /// Why a cell with this condition is skipped on account of a step that it needs.
+    pub fn blocker(&self, step: NodeIndex, condition: &Condition) -> Option<String> {
+        self.plan.needs(step).into_iter().find_map(|need| {
+            let name = &self.plan.graph[need].name;
+            let how = match self.steps[need.index()].outcome? {
+                Outcome::Passed => return None,
+                // How many scores may be missing is for a gate to say.
+                Outcome::Incomplete if self.plan.graph[need].kind == "eval" => return None,
+                Outcome::Incomplete => "is incomplete",
+                Outcome::Failed => "failed",
+                Outcome::Skipped => "was skipped",
+            };
+            (!condition.decides_on(name)).then(|| format!("`{name}` {how}"))
+        })
+    }
+
+    pub fn view(&self, step: NodeIndex) -> StepView {
+        let cells: Vec<_> = (0..self.plan.graph[step].cells.len()).map(|cell| self.rows_of((step, cell))).collect();
+        let results: Vec<_> = cells.iter().filter_map(|rows| gate::cell_result(rows)).collect();
+        let outcome = self.steps[step.index()].outcome.unwrap_or(Outcome::Skipped);
+        StepView::new(outcome, Counts::of(cells.into_iter().flatten()), &results)
+    }
+
+    fn trials_of(&self, cell: CellId) -> Range<usize> {
+        self.cells.get(&cell).map_or(0..0, |(range, _)| range.clone())
+    }
+
+    fn rows_of(&self, cell: CellId) -> Vec<&Row> {
+        self.rows[self.trials_of(cell)].iter().flatten().collect()
+    }
+
+    /// The trials of a cell, each of which must now get a row.
+    pub fn begin_trials(&mut self, step: NodeIndex, cell: usize) -> Range<usize> {
+        let range = self.trials_of((step, cell));
+        let to_run = self.trials[range.clone()].iter().filter(|trial| trial.may_run()).count();
+        let step = &self.plan.graph[step];
+        self.emit(Event::CellStarted {
+            lane: range.start,
+            step: &step.name,
+            target: &step.cells[cell].label,
+            total: range.len(),
+            to_run,
+        });
+        range
+    }
+
+    pub fn record(&mut self, index: usize, trial: &Trial, cached: bool) {
+        let planned = &self.trials[index];
+        let row = rows::stored(&self.plan.graph[planned.step].name, planned, trial, cached);
+        for warning in trial.warnings.iter().filter(|_| !cached) {
+            self.warn(&format!("{}: {warning}", row.task));
+        }
+        if let Some(score) = row.score.filter(|score| !(0.0..=1.0).contains(score)) {
+            self.warn(&format!("{}: the score {score} is outside 0..1, and is kept as it is", row.task));
+        }
+        self.add_row(index, row);
+    }
+
+    pub fn record_unmade(&mut self, index: usize, status: Status, message: &str) {
+        let planned = &self.trials[index];
+        self.add_row(index, rows::unmade(&self.plan.graph[planned.step].name, planned, status, message));
+    }
+
+    pub fn announce_retry(&mut self, index: usize, trial: &Trial, after: Duration) {
+        let planned = &self.trials[index];
+        let (step, message) = (&self.plan.graph[planned.step].name, trial.message.as_deref().unwrap_or_default());
+        self.emit(Event::TrialRetrying {
+            step,
+            target: &planned.cell.label,
+            task: &planned.job.task.name,
+            message,
+            after,
+        });
+    }
+
+    fn add_row(&mut self, index: usize, row: Row) {
+        let id = (self.trials[index].step, self.trials[index].cell_number);
+        if let Some(Err(error)) = self.index.as_mut().map(|index| index.append(&row)) {
+            self.index = None;
+            self.warn(&error.to_string());
+        }
+        self.emit(Event::TrialEnded {
+            lane: self.trials_of(id).start,
+            row: &row,
+            was_to_run: self.trials[index].may_run(),
+        });
+        let skipped = (row.status == Status::Skipped).then(|| row.message.clone());
+        self.rows[index] = Some(row);
+        let left = self.cells.get_mut(&id).map_or(0, |(_, left)| {
+            *left -= 1;
+            *left
+        });
+        if left > 0 {
+            return;
+        }
+        let rows = self.rows_of(id);
+        match (skipped, rows.iter().filter(|row| row.score.is_none()).count()) {
+            (Some(reason), _) => self.end_cell(id.0, id.1, Outcome::Skipped, reason),
+            (None, 0) => self.end_cell(id.0, id.1, Outcome::Passed, None),
+            (None, missing) => {
+                let message = format!("{missing} of {} lack a score", text::count(rows.len(), "trial"));
+                self.end_cell(id.0, id.1, Outcome::Incomplete, Some(message));
+            }
+        }
+    }
+
+    /// Ends a cell that is not run.
+    pub fn pass_over(&mut self, step: NodeIndex, cell: usize, outcome: Outcome, reason: String) {
+        let status = if outcome == Outcome::Skipped { Status::Skipped } else { Status::Cancelled };
+        match self.plan.graph[step].cells[cell].work {
+            Work::Eval(_) => self.trials_of((step, cell)).for_each(|index| self.record_unmade(index, status, &reason)),
+            _ => self.end_cell(step, cell, outcome, Some(reason)),
+        }
+    }
+
+    pub fn judge(&mut self, step: NodeIndex, cell: usize, gate: &Gate) {
+        let name = &self.plan.graph[step].name;
+        let mut results = Vec::new();
+        for judged in gate.cells.iter().map(|cell| (gate.of, *cell)) {
+            self.judged.insert(judged);
+            let mut rows = self.rows_of(judged);
+            rows.retain(|row| row.status != Status::Skipped);
+            results.extend(gate.rules.iter().filter_map(|rule| gate::judge(name, rule, &rows)));
+        }
+        let outcome = results.iter().map(|result| result.status).max();
+        self.steps[step.index()].gates.extend(results);
+        let message = outcome.is_none().then(|| "the cells that it judges were skipped".to_owned());
+        self.end_cell(step, cell, outcome.unwrap_or(Outcome::Skipped), message);
+    }
+
+    /// Where a command's output goes, relative to the store.
+    pub fn new_log(&mut self, step: NodeIndex, cell: usize, run_id: &str) -> String {
+        let name: String = self.plan.graph[step]
+            .name
+            .chars()
+            .take(40)
+            .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
+            .collect();
+        let log = format!("runs/{run_id}/steps/{}-{name}-{}.log", step.index() + 1, cell + 1);
+        self.steps[step.index()].logs.push(log.clone());
+        log
+    }
+
+    pub fn end_cell(&mut self, step: NodeIndex, cell: usize, outcome: Outcome, message: Option<String>) {
+        let cells = &self.plan.graph[step].cells;
+        if outcome == Outcome::Incomplete {
+            self.incomplete.insert((step, cell));
+        }
+        let state = &mut self.steps[step.index()];
+        // The step's message tells of the cells that decide its outcome.
+        if state.outcome < Some(outcome) {
+            (state.outcome, state.messages) = (Some(outcome), IndexSet::new());
+        }
+        let labelled = |message| {
+            if cells.len() > 1 && outcome != Outcome::Skipped {
+                format!("{}: {message}", cells[cell].label)
+            } else {
+                message
+            }
+        };
+        state.messages.extend(message.filter(|_| state.outcome == Some(outcome)).map(labelled));
+        state.cells_left -= 1;
+        if state.cells_left > 0 {
+            return;
+        }
+        let result = self.step_result(step);
+        self.emit(Event::StepEnded(&result));
+        let mut dependents: Vec<_> = self.plan.graph.neighbors(step).collect();
+        dependents.sort();
+        for dependent in dependents {
+            let state = &mut self.steps[dependent.index()];
+            state.needs_left -= 1;
+            self.ready.extend((state.needs_left == 0).then_some(dependent));
+        }
+    }
+
+    fn step_result(&self, step: NodeIndex) -> StepResult {
+        let (state, graph) = (&self.steps[step.index()], &self.plan.graph);
+        StepResult {
+            name: graph[step].name.clone(),
+            kind: graph[step].kind.to_owned(),
+            needs: self.plan.needs(step).into_iter().map(|need| graph[need].name.clone()).collect(),
+            status: state.outcome.unwrap_or(Outcome::Incomplete),
+            message: (!state.messages.is_empty()).then(|| text::some_of(state.messages.iter().cloned().collect(), 3)),
+            logs: state.logs.clone(),
+        }
+    }
+
+    pub fn close(self, stopped: bool) -> Results {
+        let steps: Vec<_> = self.plan.graph.node_indices().map(|step| self.step_result(step)).collect();
+        // Missing scores that a gate has allowed for do not make the run incomplete.
+        let status = if steps.iter().any(|step| step.status == Outcome::Failed) {
+            Outcome::Failed
+        } else if stopped || !self.incomplete.is_subset(&self.judged) {
+            Outcome::Incomplete
+        } else {
+            Outcome::Passed
+        };
+        Results {
+            status,
+            stopped,
+            rows: self.rows.into_iter().flatten().collect(),
+            steps,
+            gates: self.steps.into_iter().flat_map(|state| state.gates).collect(),
+            warnings: self.warnings.into_iter().collect(),
+        }
+    }
+}

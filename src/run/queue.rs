@@ -1,0 +1,122 @@
+//! Decides which waiting trial starts next. It does no I/O, and knows trials only as numbers.
+
+use std::collections::{HashMap, VecDeque};
+
+const DEFAULT_SANDBOX_LIMIT: u32 = 4;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Pool {
+    Run,
+    Sandbox(String),
+    Agent(String),
+}
+
+/// The waiting trials of one cell.
+struct Lane {
+    /// Indices into `Queue::pools`: a trial takes a place in each.
+    pools: [usize; 3],
+    waiting: VecDeque<usize>,
+}
+
+struct Places {
+    limit: u32,
+    taken: u32,
+}
+
+pub struct Queue {
+    /// What `--n-concurrent` gave.
+    overall: Option<u32>,
+    names: HashMap<Pool, usize>,
+    pools: Vec<Places>,
+    lanes: Vec<Lane>,
+    /// The lanes with waiting trials, the one that has waited longest first. So cells take turns.
+    turns: VecDeque<usize>,
+}
+
+impl Queue {
+    pub fn new(overall: Option<u32>) -> Self {
+        Self { overall, names: HashMap::new(), pools: Vec::new(), lanes: Vec::new(), turns: VecDeque::new() }
+    }
+
+    /// Takes the names and limits of a cell's sandbox and agent, and gives its lane's number. Where
+    /// cells give one name different limits, the lowest holds.
+    pub fn add_lane(&mut self, sandbox: (&str, Option<u32>), agent: (&str, Option<u32>)) -> usize {
+        let pools = [
+            (Pool::Run, self.overall),
+            (Pool::Sandbox(sandbox.0.to_owned()), self.overall.or(sandbox.1).or(Some(DEFAULT_SANDBOX_LIMIT))),
+            (Pool::Agent(agent.0.to_owned()), agent.1),
+        ];
+        let pools = pools.map(|(name, limit)| {
+            let index = *self.names.entry(name).or_insert(self.pools.len());
+            if index == self.pools.len() {
+                self.pools.push(Places { limit: u32::MAX, taken: 0 });
+            }
+            self.pools[index].limit = self.pools[index].limit.min(limit.unwrap_or(u32::MAX));
+            index
+        });
+        self.lanes.push(Lane { pools, waiting: VecDeque::new() });
+        self.lanes.len() - 1
+    }
+
+    pub fn push(&mut self, lane: usize, trial: usize) {
+        if self.lanes[lane].waiting.is_empty() {
+            self.turns.push_back(lane);
+        }
+        self.lanes[lane].waiting.push_back(trial);
+    }
+
+    /// The next trial for which there is room. It holds its places until [`Queue::release`].
+    pub fn take(&mut self) -> Option<usize> {
+        let has_room =
+            |lane: &usize| self.lanes[*lane].pools.iter().all(|pool| self.pools[*pool].taken < self.pools[*pool].limit);
+        let number = self.turns.remove(self.turns.iter().position(has_room)?)?;
+        let lane = &mut self.lanes[number];
+        lane.pools.iter().for_each(|pool| self.pools[*pool].taken += 1);
+        let trial = lane.waiting.pop_front();
+        if !lane.waiting.is_empty() {
+            self.turns.push_back(number);
+        }
+        trial
+    }
+
+    pub fn release(&mut self, lane: usize) {
+        self.lanes[lane].pools.iter().for_each(|pool| self.pools[*pool].taken -= 1);
+    }
+
+    /// Removes all that wait.
+    pub fn drain(&mut self) -> Vec<usize> {
+        self.turns.drain(..).flat_map(|lane| std::mem::take(&mut self.lanes[lane].waiting)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn take_all(queue: &mut Queue) -> Vec<usize> {
+        std::iter::from_fn(|| queue.take()).collect()
+    }
+
+    #[test]
+    fn cells_take_turns_and_a_full_agent_holds_up_no_other() {
+        let mut queue = Queue::new(None);
+        let slow = queue.add_lane(("box", Some(5)), ("slow", Some(2)));
+        let fast = queue.add_lane(("box", Some(5)), ("fast", None));
+        (0..4).for_each(|trial| queue.push(slow, trial));
+        (10..15).for_each(|trial| queue.push(fast, trial));
+        assert_eq!(take_all(&mut queue), [0, 10, 1, 11, 12]);
+        queue.release(fast);
+        assert_eq!(take_all(&mut queue), [13]);
+        queue.release(slow);
+        assert_eq!(take_all(&mut queue), [2]);
+        assert_eq!(queue.drain(), [14, 3]);
+    }
+
+    #[test]
+    fn the_flag_replaces_each_sandboxes_limit_and_caps_their_sum() {
+        let mut queue = Queue::new(Some(6));
+        let lanes = [queue.add_lane(("a", Some(1)), ("x", None)), queue.add_lane(("b", None), ("x", None))];
+        (0..20).for_each(|trial| queue.push(lanes[trial % 2], trial));
+        assert_eq!(take_all(&mut queue), [0, 1, 2, 3, 4, 5]);
+    }
+}

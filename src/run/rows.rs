@@ -1,0 +1,94 @@
+//! Makes a run's rows. A stored trial has rewards; which of them is its score is the step's to say.
+
+use jiff::Timestamp;
+
+use crate::plan::Eval;
+use crate::plan::cache::Planned;
+use crate::store::run::{ExecutionStatus, Row};
+use crate::store::trial::{Rewards, Status, Trial};
+use crate::usage::Usage;
+use crate::{stats, text};
+
+/// For a trial that has no record.
+pub fn unmade(step: &str, planned: &Planned, status: Status, message: &str) -> Row {
+    let (job, task) = (planned.job, &planned.job.task.name);
+    Row {
+        id: None,
+        execution_id: None,
+        key: planned.key.whole,
+        step: step.to_owned(),
+        cell: planned.cell.values.clone(),
+        target: planned.cell.label.clone(),
+        suite: planned.eval.suite.clone(),
+        task: task.clone(),
+        attempt: planned.attempt,
+        status,
+        score: None,
+        rewards: Rewards::new(),
+        cached: false,
+        dir: None,
+        usage: Usage::default(),
+        message: Some(message.to_owned()),
+        agent: planned.eval.agent.name.clone(),
+        agent_version: job.agent.version.clone(),
+        model: job.agent.model.clone(),
+        sandbox: job.sandbox.kind().to_owned(),
+        task_digest: planned.task_digest,
+        grading_digest: planned.key.grading,
+        executed_at: None,
+        duration_sec: None,
+        agent_sec: None,
+        test_id: task.clone(),
+        timestamp: Timestamp::now(),
+        execution_status: ExecutionStatus::ExecutionError,
+    }
+}
+
+pub fn stored(step: &str, planned: &Planned, trial: &Trial, cached: bool) -> Row {
+    let (status, score, message) = score(planned.eval, trial);
+    Row {
+        id: Some(trial.id.clone()),
+        execution_id: Some(trial.execution_id.clone()),
+        score,
+        rewards: trial.rewards.clone(),
+        cached,
+        dir: Some(planned.key.trial_dir(&trial.id)),
+        usage: trial.usage,
+        message,
+        executed_at: Some(trial.started_at),
+        duration_sec: Some(trial.finished_at.duration_since(trial.started_at).as_millis() as f64 / 1000.0),
+        agent_sec: trial.phases.agent_sec,
+        execution_status: match score {
+            None => ExecutionStatus::ExecutionError,
+            Some(score) if stats::is_pass(score) => ExecutionStatus::Ok,
+            Some(_) => ExecutionStatus::QualityFailure,
+        },
+        ..unmade(step, planned, status, "")
+    }
+}
+
+fn score(eval: &Eval, trial: &Trial) -> (Status, Option<f64>, Option<String>) {
+    let if_missing = eval.missing_reward_is_zero.then_some(0.0);
+    let score = match (trial.status, &eval.reward) {
+        (Status::Tampered, _) => Some(0.0),
+        (Status::VerifierError, _) => if_missing,
+        (Status::InfraError | Status::Cancelled | Status::Skipped, _) => None,
+        (_, Some(name)) if !trial.rewards.contains_key(name) => {
+            let message =
+                format!("the tests gave no reward called `{name}`, only {}", text::names(trial.rewards.keys()));
+            return (Status::VerifierError, if_missing, Some(message));
+        }
+        (_, Some(name)) => trial.rewards.get(name).copied(),
+        (_, None) if trial.rewards.len() == 1 => trial.rewards.values().next().copied(),
+        // Not a 0 even under `on_missing_reward: zero`: it is the pipeline that lacks something.
+        (_, None) if !trial.rewards.contains_key("reward") => {
+            let message = format!(
+                "the tests gave the rewards {}; name the score with `eval.reward`",
+                text::names(trial.rewards.keys())
+            );
+            return (Status::VerifierError, None, Some(message));
+        }
+        (_, None) => trial.rewards.get("reward").copied(),
+    };
+    (trial.status, score, trial.message.clone())
+}

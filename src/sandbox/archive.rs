@@ -1,0 +1,176 @@
+//! Packs the files that go into a sandbox.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::sync::Arc;
+
+use tar::{Builder, EntryType, Header};
+use tempfile::{SpooledData, SpooledTempFile};
+
+use super::{Error, TarStream};
+use crate::digest::HashingReader;
+use crate::text;
+use crate::tree::{Entry, Tree};
+
+/// A larger archive waits in a temporary file.
+const IN_MEMORY: usize = 1 << 20;
+/// File times are not in the key, so every sandbox gets the same: 2020-01-01.
+const MODIFIED: u64 = 1_577_836_800;
+
+/// What to pack. Paths are the sandbox's, absolute or not.
+#[derive(Default)]
+pub struct Archive {
+    parts: Vec<Part>,
+}
+
+enum Part {
+    Folder {
+        path: String,
+        mode: u32,
+    },
+    Text {
+        path: String,
+        text: String,
+    },
+    /// The entry `from` of a tree, or the whole tree if that is empty, with all below it.
+    Files {
+        tree: Arc<Tree>,
+        from: String,
+        to: String,
+        scripts: Scripts,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scripts {
+    /// Byte for byte: mending a script might be the task itself.
+    AsTheyAre,
+    /// Each `.sh` file loses a byte order mark and Windows line ends, which bash cannot read.
+    Mended,
+}
+
+impl Archive {
+    pub fn folder(&mut self, path: &str, mode: u32) {
+        self.parts.push(Part::Folder { path: path.to_owned(), mode });
+    }
+
+    pub fn text(&mut self, path: &str, text: &str) {
+        self.parts.push(Part::Text { path: path.to_owned(), text: text.to_owned() });
+    }
+
+    pub fn tree(&mut self, tree: &Arc<Tree>, to: &str, scripts: Scripts) {
+        self.part_of_tree(tree, "", to, scripts);
+    }
+
+    pub fn part_of_tree(&mut self, tree: &Arc<Tree>, from: &str, to: &str, scripts: Scripts) {
+        self.parts.push(Part::Files { tree: tree.clone(), from: from.to_owned(), to: to.to_owned(), scripts });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    /// Fails if a file is no longer what the plan saw: its result would be stored under a false key.
+    pub async fn pack(self) -> Result<TarStream, Error> {
+        let packed = tokio::task::spawn_blocking(move || self.write()).await.map_err(io::Error::other).flatten();
+        match packed.map_err(|error| Error::lasting(error.to_string()))?.into_inner() {
+            SpooledData::InMemory(bytes) => Ok(Box::pin(bytes)),
+            SpooledData::OnDisk(file) => Ok(Box::pin(tokio::fs::File::from_std(file))),
+        }
+    }
+
+    fn write(self) -> io::Result<SpooledTempFile> {
+        let mut tar = Builder::new(SpooledTempFile::new(IN_MEMORY));
+        for part in &self.parts {
+            match part {
+                Part::Folder { path, mode } => {
+                    append(&mut tar, path, header(EntryType::Directory, *mode, 0), io::empty())?
+                }
+                Part::Text { path, text } => {
+                    append(&mut tar, path, header(EntryType::Regular, 0o644, text.len() as u64), text.as_bytes())?
+                }
+                Part::Files { tree, from, to, scripts } => append_tree(&mut tar, tree, from, to, *scripts)?,
+            }
+        }
+        let mut packed = tar.into_inner()?;
+        packed.rewind()?;
+        Ok(packed)
+    }
+}
+
+type Tar = Builder<SpooledTempFile>;
+
+fn append_tree(tar: &mut Tar, tree: &Tree, from: &str, to: &str, scripts: Scripts) -> io::Result<()> {
+    let folder = if from.is_empty() { String::new() } else { format!("{from}/") };
+    for (relative, entry) in &tree.listing {
+        let path = match relative.strip_prefix(&folder) {
+            Some(below) => format!("{}/{below}", to.trim_end_matches('/')),
+            None if relative == from && *entry != Entry::Folder => to.to_owned(),
+            None => continue,
+        };
+        match entry {
+            Entry::Folder => append(tar, &path, header(EntryType::Directory, 0o755, 0), io::empty())?,
+            Entry::Link { target } => {
+                tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), path.trim_start_matches('/'), target)?
+            }
+            Entry::File { sha256, executable } => {
+                let source = tree.root.join(relative);
+                let changed = || {
+                    io::Error::other(format!(
+                        "`{}` has changed since the run was planned; run again",
+                        text::path(&source)
+                    ))
+                };
+                let file = File::open(&source).map_err(|_| changed())?;
+                let size = file.metadata()?.len();
+                let mut file = HashingReader::new(file.take(size));
+                if scripts == Scripts::Mended && relative.ends_with(".sh") {
+                    let mut bytes = Vec::new();
+                    file.read_to_end(&mut bytes)?;
+                    let bytes = mend(bytes);
+                    let runs = *executable || ["test.sh", "solve.sh"].contains(&relative.as_str());
+                    append(tar, &path, file_header(runs, bytes.len() as u64), &bytes[..])?;
+                } else {
+                    append(tar, &path, file_header(*executable, size), &mut file)?;
+                }
+                if file.finish() != *sha256 {
+                    return Err(changed());
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A script whose first line ends plainly is left alone: a carriage return in it is meant.
+fn mend(bytes: Vec<u8>) -> Vec<u8> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let lines = || bytes.split_inclusive(|byte| *byte == b'\n');
+    if !lines().next().is_some_and(|first| first.ends_with(b"\r\n")) {
+        return bytes.to_vec();
+    }
+    lines()
+        .flat_map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |text| [text, b"\n"]))
+        .flatten()
+        .copied()
+        .collect()
+}
+
+fn file_header(executable: bool, size: u64) -> Header {
+    header(EntryType::Regular, if executable { 0o755 } else { 0o644 }, size)
+}
+
+fn header(kind: EntryType, mode: u32, size: u64) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size);
+    header.set_mtime(MODIFIED);
+    header.set_uid(0);
+    header.set_gid(0);
+    header
+}
+
+fn append(tar: &mut Tar, path: &str, mut header: Header, data: impl Read) -> io::Result<()> {
+    tar.append_data(&mut header, path.trim_start_matches('/'), data)
+}

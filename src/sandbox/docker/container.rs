@@ -1,0 +1,126 @@
+//! One running container.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bollard::container::LogOutput;
+use bollard::exec::{CreateExecOptions, StartExecOptions, StartExecResults};
+use bollard::query_parameters::{
+    DownloadFromContainerOptionsBuilder, RemoveContainerOptionsBuilder, UploadToContainerOptionsBuilder,
+};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::{failure, status};
+use crate::sandbox::{Error, Exec, Exit, Sandbox, Sink, Stream, TarStream, deadline};
+
+pub const CHUNK: usize = 64 << 10;
+
+pub struct Container {
+    api: bollard::Docker,
+    pub name: String,
+    workdir: Option<String>,
+}
+
+impl Container {
+    pub fn new(api: bollard::Docker, name: String, workdir: Option<String>) -> Self {
+        Self { api, name, workdir }
+    }
+
+    /// `None` while the command runs.
+    async fn exit_code(&self, exec: &str) -> Result<Option<i64>, Error> {
+        let state = self.api.inspect_exec(exec).await.map_err(|error| failure("follow a command", error))?;
+        Ok(state.exit_code.filter(|_| state.running != Some(true)))
+    }
+}
+
+#[async_trait]
+impl Sandbox for Container {
+    async fn exec(&self, command: &Exec, output: &mut Sink<'_>) -> Result<Exit, Error> {
+        let failed = |error| failure("run a command", error);
+        let options = CreateExecOptions {
+            cmd: Some(command.argv.clone()),
+            env: Some(assignments(&command.env)),
+            user: command.user.clone(),
+            working_dir: command.workdir.clone().or_else(|| self.workdir.clone()),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            ..CreateExecOptions::default()
+        };
+        let exec = self.api.create_exec(&self.name, options).await.map_err(failed)?.id;
+        let attach = StartExecOptions { output_capacity: Some(CHUNK), ..StartExecOptions::default() };
+        let StartExecResults::Attached { output: mut chunks, input: _input } =
+            self.api.start_exec(&exec, Some(attach)).await.map_err(failed)?
+        else {
+            return Err(Error::passing("Docker did not attach to a command"));
+        };
+
+        let ended = async {
+            while let Some(chunk) = chunks.try_next().await.map_err(failed)? {
+                output(
+                    if matches!(chunk, LogOutput::StdErr { .. }) { Stream::Err } else { Stream::Out },
+                    chunk.as_ref(),
+                );
+            }
+            // A command can close its output and go on.
+            let mut pause = Duration::from_millis(1);
+            loop {
+                if let Some(code) = self.exit_code(&exec).await? {
+                    return Ok(Exit::Code(code));
+                }
+                tokio::time::sleep(pause).await;
+                pause = Duration::from_secs(1).min(pause * 2);
+            }
+        };
+        tokio::select! {
+            biased;
+            // The stream of a command that left a service stays open a little longer than it ran.
+            () = deadline(command.timeout) => Ok(self.exit_code(&exec).await?.map_or(Exit::TimedOut, Exit::Code)),
+            exit = ended => exit,
+        }
+    }
+
+    async fn put(&self, archive: TarStream) -> Result<(), Error> {
+        let options = UploadToContainerOptionsBuilder::new().path("/").build();
+        let body = bollard::body_try_stream(ReaderStream::with_capacity(archive, CHUNK));
+        self.api
+            .upload_to_container(&self.name, Some(options), body)
+            .await
+            .map_err(|error| failure("copy files in", error))
+    }
+
+    async fn get(&self, path: &str) -> Result<Option<TarStream>, Error> {
+        let options = DownloadFromContainerOptionsBuilder::new().path(path).build();
+        let mut chunks = Box::pin(self.api.download_from_container(&self.name, Some(options)));
+        match chunks.next().await.transpose() {
+            Ok(first) => {
+                let all = stream::iter(first.map(Ok))
+                    .chain(chunks)
+                    .map_err(|error| std::io::Error::other(failure("copy files out", error)));
+                Ok(Some(Box::pin(StreamReader::new(all))))
+            }
+            // A missing file and a missing container have the same status.
+            Err(error) if status(&error) == Some(404) || super::cause(&error).contains("not a directory") => self
+                .api
+                .inspect_container(&self.name, None)
+                .await
+                .map(|_| None)
+                .map_err(|error| failure("copy files out", error)),
+            Err(error) => Err(failure("copy files out", error)),
+        }
+    }
+
+    async fn stop(&self) -> Result<(), Error> {
+        // By force, which kills at once; a polite stop would wait out its grace period.
+        let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
+        match self.api.remove_container(&self.name, Some(options)).await {
+            // Gone already, or on its way.
+            Err(error) if !matches!(status(&error), Some(404 | 409)) => Err(failure("remove a container", error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn assignments(env: &[(String, String)]) -> Vec<String> {
+    env.iter().map(|(name, value)| format!("{name}={value}")).collect()
+}

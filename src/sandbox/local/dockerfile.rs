@@ -1,0 +1,223 @@
+//! The part of a Dockerfile that needs no image: `WORKDIR`, `COPY`, `ENV` and `ARG`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use globset::GlobBuilder;
+
+use crate::diagnostic::{Diagnostic, Source, Span};
+use crate::tree::{Entry, Tree};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What to do in a fresh sandbox.
+#[derive(Debug, PartialEq)]
+pub struct Recipe {
+    pub workdir: String,
+    pub env: BTreeMap<String, String>,
+    pub folders: Vec<String>,
+    /// A path in the context, empty for all of it, and where it goes.
+    pub copies: Vec<(String, String)>,
+}
+
+/// The error names the first thing that the Dockerfile needs beyond this.
+pub fn read(dockerfile: &Arc<Source>, context: &Tree) -> Result<Recipe, Diagnostic> {
+    let env = [("PATH", PATH), ("HOME", "/root")].map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+    let recipe = Recipe { workdir: "/".into(), env, folders: Vec::new(), copies: Vec::new() };
+    let mut reader = Reader { recipe, arguments: BTreeMap::new(), stages: 0, context };
+    for (line, span) in instructions(dockerfile) {
+        let (keyword, rest) = line.split_once(char::is_whitespace).unwrap_or((&line, ""));
+        reader.apply(&keyword.to_uppercase(), rest.trim()).map_err(|need| Diagnostic::error(need).at(&span))?;
+    }
+    Ok(reader.recipe)
+}
+
+/// Each instruction with its continuation lines joined, and its first line's place.
+fn instructions(source: &Arc<Source>) -> Vec<(String, Span)> {
+    let mut found: Vec<(String, Span)> = Vec::new();
+    let (mut offset, mut continues) = (0, false);
+    for raw in source.text.split_inclusive('\n') {
+        let span = Span::new(source, offset..offset + raw.len());
+        offset += raw.len();
+        if raw.trim().is_empty() || raw.trim().starts_with('#') {
+            continue;
+        }
+        let line = raw.trim_end();
+        let text = line.strip_suffix('\\').unwrap_or(line);
+        match found.last_mut().filter(|_| continues) {
+            Some((joined, _)) => joined.push_str(text),
+            None => found.push((text.trim_start().to_owned(), span)),
+        }
+        continues = line.ends_with('\\');
+    }
+    found
+}
+
+struct Reader<'a> {
+    recipe: Recipe,
+    arguments: BTreeMap<String, String>,
+    stages: usize,
+    context: &'a Tree,
+}
+
+impl Reader<'_> {
+    fn apply(&mut self, keyword: &str, rest: &str) -> Result<(), String> {
+        match keyword {
+            "FROM" if self.stages > 0 => return Err("a build in several stages".into()),
+            "FROM" => self.stages += 1,
+            "WORKDIR" => {
+                self.recipe.workdir = self.absolute(&self.words(rest)?.join(" "));
+                self.recipe.folders.push(self.recipe.workdir.clone());
+            }
+            "ENV" => {
+                let pairs = self.pairs(rest)?;
+                self.recipe.env.extend(pairs);
+            }
+            "ARG" if rest.contains('=') => {
+                let pairs = self.pairs(rest)?;
+                self.arguments.extend(pairs);
+            }
+            "COPY" => self.copy(rest)?,
+            // These change nothing that a trial sees.
+            "ARG" | "CMD" | "EXPOSE" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" => {}
+            "ENTRYPOINT" if rest.replace(' ', "") == "[]" => {}
+            "USER" if super::is_root(rest) => {}
+            _ => return Err(format!("`{keyword}` in its Dockerfile")),
+        }
+        Ok(())
+    }
+
+    fn pairs(&self, rest: &str) -> Result<Vec<(String, String)>, String> {
+        match rest.split_once(char::is_whitespace).filter(|(name, _)| !name.contains('=')) {
+            Some((name, value)) => Ok(vec![(name.to_owned(), self.split(value.trim(), false)?.concat())]),
+            None => {
+                let pair =
+                    |word: &String| word.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()));
+                self.words(rest)?
+                    .iter()
+                    .map(pair)
+                    .collect::<Option<_>>()
+                    .ok_or_else(|| "a value for each name in `ENV`".into())
+            }
+        }
+    }
+
+    fn copy(&mut self, rest: &str) -> Result<(), String> {
+        let mut paths = match serde_json::from_str::<Vec<String>>(rest) {
+            Ok(paths) => {
+                paths.iter().map(|path| Ok(self.split(path, false)?.concat())).collect::<Result<_, String>>()?
+            }
+            Err(_) => self.words(rest)?,
+        };
+        if let Some(special) = paths.iter().find(|word| word.starts_with("--") || word.starts_with("<<")) {
+            return Err(format!("`COPY {}`", special.split('=').next().unwrap_or(special)));
+        }
+        let written = paths.pop().filter(|_| !paths.is_empty()).ok_or("a source and a destination for `COPY`")?;
+        let to = self.absolute(&written);
+        let into_folder = written.ends_with(['/', '.']) || self.is_folder(&to);
+        for source in paths {
+            for (from, is_folder) in self.matches(&source)? {
+                let name = from.rsplit('/').next().unwrap_or_default();
+                let to =
+                    if into_folder && !is_folder { format!("{}/{name}", to.trim_end_matches('/')) } else { to.clone() };
+                self.recipe.folders.push(if is_folder { to.clone() } else { normal(&format!("{to}/..")) });
+                self.recipe.copies.push((from, to));
+            }
+        }
+        Ok(())
+    }
+
+    fn is_folder(&self, path: &str) -> bool {
+        let inside = format!("{path}/");
+        self.recipe
+            .folders
+            .iter()
+            .map(String::as_str)
+            .chain(super::USUAL_FOLDERS)
+            .any(|folder| format!("{folder}/").starts_with(&inside))
+    }
+
+    /// The entries of the context that a source names, and whether each is a folder.
+    fn matches(&self, source: &str) -> Result<Vec<(String, bool)>, String> {
+        let pattern = normal(source)[1..].to_owned();
+        if pattern.is_empty() {
+            return Ok(vec![(pattern, true)]);
+        }
+        let glob = GlobBuilder::new(&pattern).literal_separator(true).build().ok().map(|glob| glob.compile_matcher());
+        let is_match = |path: &str| path == pattern || glob.as_ref().is_some_and(|glob| glob.is_match(path));
+        let found: Vec<_> = self.context.listing.iter().filter(|(path, _)| is_match(path)).collect();
+        match found.iter().find(|(_, entry)| matches!(entry, Entry::Link { .. })) {
+            Some((path, _)) => Err(format!("a `COPY` of the link `{path}`")),
+            None if found.is_empty() => Err(format!("`{source}`, which is not in `environment/`")),
+            None => Ok(found.into_iter().map(|(path, entry)| (path.clone(), *entry == Entry::Folder)).collect()),
+        }
+    }
+
+    fn absolute(&self, path: &str) -> String {
+        normal(&if path.starts_with('/') { path.to_owned() } else { format!("{}/{path}", self.recipe.workdir) })
+    }
+
+    fn words(&self, text: &str) -> Result<Vec<String>, String> {
+        self.split(text, true)
+    }
+
+    /// Removes quotes and fills in variables, as Docker does.
+    fn split(&self, text: &str, at_spaces: bool) -> Result<Vec<String>, String> {
+        let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+        let mut rest = text;
+        while let Some(c) = take_char(&mut rest) {
+            if c.is_whitespace() && at_spaces && quote.is_none() {
+                words.extend(word.take());
+                continue;
+            }
+            let word = word.get_or_insert_default();
+            match (c, quote) {
+                ('"' | '\'', None) => quote = Some(c),
+                (_, Some(open)) if c == open => quote = None,
+                ('\\', None) => word.extend(take_char(&mut rest)),
+                ('\\', Some('"')) if rest.starts_with(['"', '$', '\\']) => word.extend(take_char(&mut rest)),
+                ('$', None | Some('"')) => word.push_str(&self.variable(&mut rest)?),
+                _ => word.push(c),
+            }
+        }
+        words.extend(word);
+        Ok(words)
+    }
+
+    /// Reads what follows a `$`.
+    fn variable(&self, rest: &mut &str) -> Result<String, String> {
+        let not_name = |c: char| !c.is_ascii_alphanumeric() && c != '_';
+        let braced = rest.strip_prefix('{').and_then(|inside| inside.split_once('}'));
+        let (inside, after) = braced.unwrap_or_else(|| rest.split_at(rest.find(not_name).unwrap_or(rest.len())));
+        *rest = after;
+        let (name, operation) = inside.split_at(inside.find(not_name).unwrap_or(inside.len()));
+        let value = self.recipe.env.get(name).or(self.arguments.get(name)).filter(|value| !value.is_empty()).cloned();
+        match (operation.get(..2), value) {
+            _ if inside.is_empty() => Ok("$".into()),
+            (None, value) if operation.is_empty() => Ok(value.unwrap_or_default()),
+            (Some(":-"), Some(value)) => Ok(value),
+            (Some(":+"), None) => Ok(String::new()),
+            (Some(":-" | ":+"), _) if !operation.contains('{') => Ok(self.split(&operation[2..], false)?.concat()),
+            _ => Err(format!("`${{{inside}}}` in its Dockerfile")),
+        }
+    }
+}
+
+fn take_char(text: &mut &str) -> Option<char> {
+    let first = text.chars().next()?;
+    *text = &text[first.len_utf8()..];
+    Some(first)
+}
+
+/// An absolute path without `.`, `..` or a closing `/`.
+fn normal(path: &str) -> String {
+    let mut parts = Vec::new();
+    for part in path.split('/') {
+        match part {
+            "" | "." => {}
+            ".." => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    format!("/{}", parts.join("/"))
+}

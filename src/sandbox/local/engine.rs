@@ -1,0 +1,239 @@
+//! The engine's end of a `local` sandbox.
+
+use std::io::{self, BufReader};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+
+use super::dockerfile::Recipe;
+use super::protocol::{self, Reply, Request, Setup};
+use super::{Local, limits};
+use crate::sandbox::archive::{Archive, Scripts};
+use crate::sandbox::{Error, Exec, Exit, Needs, Sandbox, Sink, Started, Stream, TarStream, capped_cpus, deadline};
+use crate::tree::Tree;
+
+/// Whom the sandbox's root is on the host when the engine is root itself.
+const NOBODY: u32 = 65534;
+/// How long output is awaited after a command ends, if something that it left holds the pipes.
+const LINGER: Duration = Duration::from_millis(250);
+
+pub fn probe() -> Result<(), Error> {
+    Process::start(&Setup::default()).map(drop).map_err(|error| {
+        let apparmor = std::fs::read_to_string("/proc/sys/kernel/apparmor_restrict_unprivileged_userns");
+        let remedy = match apparmor.is_ok_and(|setting| setting.trim() == "1") {
+            true => "Allow user namespaces with `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`",
+            false => "It needs Linux 5.11 with user namespaces allowed (`sudo sysctl user.max_user_namespaces=10000`; in a container, `--privileged`)",
+        };
+        Error::lasting(format!("the `local` sandbox does not work on this machine: {error}. {remedy}, or use Docker"))
+    })
+}
+
+pub async fn start(
+    local: &Local,
+    recipe: Recipe,
+    context: &Arc<Tree>,
+    needs: &Needs,
+    env: &[(String, String)],
+) -> Result<Started, Error> {
+    let Recipe { workdir, env: mut variables, mut folders, copies } = recipe;
+    let mut archive = Archive::default();
+    for (from, to) in &copies {
+        archive.part_of_tree(context, from, to, Scripts::AsTheyAre);
+    }
+    variables.extend(env.iter().cloned());
+    folders.extend(needs.workdir.clone());
+    let (cores, available) = limits::choose_cores(needs.cpus);
+    let setup = Setup {
+        host_network: local.host_network && needs.network != Some(false),
+        hidden: local.hidden.clone(),
+        folders,
+        workdir: needs.workdir.clone().unwrap_or(workdir),
+        env: variables,
+        cores,
+        memory_mb: needs.memory_mb,
+        storage_mb: needs.storage_mb,
+    };
+    let process = tokio::task::spawn_blocking(move || Process::start(&setup)).await.map_err(io::Error::other).flatten();
+    let process = process.map_err(failed("start"))?;
+    if !archive.is_empty() {
+        process.put(archive.pack().await?).await?;
+    }
+    Ok(Started { sandbox: Box::new(process), warnings: capped_cpus(needs, available as f64).into_iter().collect() })
+}
+
+struct Process {
+    control: UnixStream,
+    child: Mutex<Option<Child>>,
+}
+
+impl Process {
+    fn start(setup: &Setup) -> io::Result<Self> {
+        let (control, theirs) = UnixStream::pair()?;
+        let child = Command::new("/proc/self/exe")
+            .arg0("evalwright")
+            .arg(protocol::INIT_ARGUMENT)
+            .env_clear()
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        let pid = child.id();
+        let process = Self { control, child: Mutex::new(Some(child)) };
+        process.await_done()?;
+        map_ids(pid).map_err(|error| io::Error::other(format!("cannot map its user: {error}")))?;
+        protocol::send(&process.control, setup)?;
+        process.await_done()?;
+        Ok(process)
+    }
+
+    fn await_done(&self) -> io::Result<()> {
+        match protocol::receive(BufReader::new(&self.control))? {
+            Reply::Failed(message) => Err(io::Error::other(message)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Tells the sandbox to end. It has, with every process in it, once the child has exited.
+    fn hang_up(&self) -> Option<Child> {
+        let _ = self.control.shutdown(Shutdown::Both);
+        self.child.lock().ok()?.take()
+    }
+
+    async fn ask(&self, request: &Request, pipes: &[BorrowedFd<'_>]) -> io::Result<Connection> {
+        let (mut ours, theirs) = tokio::net::UnixStream::pair()?;
+        let theirs = theirs.into_std()?;
+        theirs.set_nonblocking(false)?;
+        protocol::send_descriptors(&self.control, &[&[theirs.as_fd()], pipes].concat())?;
+        drop(theirs);
+        ours.write_all(&protocol::line(request)).await?;
+        Ok(tokio::io::BufReader::new(ours))
+    }
+
+    async fn run(&self, command: &Exec, output: &mut Sink<'_>) -> io::Result<Exit> {
+        let ((out_writer, out), (err_writer, err)) = (pipe::pipe()?, pipe::pipe()?);
+        let writers = [out_writer.into_blocking_fd()?, err_writer.into_blocking_fd()?];
+        let mut connection =
+            self.ask(&Request::Exec(command.clone()), &[writers[0].as_fd(), writers[1].as_fd()]).await?;
+        drop(writers);
+        let mut forward = std::pin::pin!(forward(out, err, output));
+        let mut ended = std::pin::pin!(reply(&mut connection));
+        let mut deadline = std::pin::pin!(deadline(command.timeout));
+        let mut drained = false;
+        let reply = loop {
+            tokio::select! {
+                biased;
+                reply = &mut ended => break reply?,
+                () = &mut deadline => return Ok(Exit::TimedOut),
+                result = &mut forward, if !drained => drained = result.map(|()| true)?,
+            }
+        };
+        if !drained {
+            tokio::time::timeout(LINGER, forward).await.unwrap_or(Ok(()))?;
+        }
+        match reply {
+            Reply::Exited(code) => Ok(Exit::Code(code)),
+            _ => Err(io::Error::other("it gave no exit code")),
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.hang_up() {
+            let _ = child.wait();
+        }
+    }
+}
+
+#[async_trait]
+impl Sandbox for Process {
+    async fn exec(&self, command: &Exec, output: &mut Sink<'_>) -> Result<Exit, Error> {
+        self.run(command, output).await.map_err(failed("run a command"))
+    }
+
+    async fn put(&self, mut archive: TarStream) -> Result<(), Error> {
+        let sent = async {
+            let mut connection = self.ask(&Request::Put, &[]).await?;
+            tokio::io::copy(&mut archive, &mut connection).await?;
+            connection.shutdown().await?;
+            reply(&mut connection).await
+        };
+        sent.await.map(drop).map_err(failed("copy files in"))
+    }
+
+    async fn get(&self, path: &str) -> Result<Option<TarStream>, Error> {
+        let asked = async {
+            let mut connection = self.ask(&Request::Get(path.to_owned()), &[]).await?;
+            let exists = matches!(reply(&mut connection).await?, Reply::Done);
+            Ok(exists.then(|| Box::pin(connection) as TarStream))
+        };
+        asked.await.map_err(failed("copy files out"))
+    }
+
+    async fn stop(&self) -> Result<(), Error> {
+        let Some(mut child) = self.hang_up() else { return Ok(()) };
+        let exited = tokio::task::spawn_blocking(move || child.wait()).await;
+        exited.map_err(io::Error::other).flatten().map(drop).map_err(failed("stop"))
+    }
+}
+
+type Connection = tokio::io::BufReader<tokio::net::UnixStream>;
+
+async fn reply(connection: &mut Connection) -> io::Result<Reply> {
+    let mut line = String::new();
+    connection.read_line(&mut line).await?;
+    match protocol::parse(&line)? {
+        Reply::Failed(message) => Err(io::Error::other(message)),
+        reply => Ok(reply),
+    }
+}
+
+/// Passes on both pipes until both close.
+async fn forward(mut out: pipe::Receiver, mut err: pipe::Receiver, output: &mut Sink<'_>) -> io::Result<()> {
+    let (mut out_buffer, mut err_buffer) = (vec![0; 64 << 10], vec![0; 4 << 10]);
+    let (mut out_open, mut err_open) = (true, true);
+    loop {
+        let (stream, open, bytes) = tokio::select! {
+            count = out.read(&mut out_buffer), if out_open => (Stream::Out, &mut out_open, &out_buffer[..count?]),
+            count = err.read(&mut err_buffer), if err_open => (Stream::Err, &mut err_open, &err_buffer[..count?]),
+            else => return Ok(()),
+        };
+        *open = !bytes.is_empty();
+        output(stream, bytes);
+    }
+}
+
+/// Makes the sandbox's root an unprivileged user of the host: ourselves, or nobody if we are root.
+/// So a trial has the same rights whoever runs it.
+fn map_ids(pid: u32) -> io::Result<()> {
+    let write = |file: &str, text: String| std::fs::write(format!("/proc/{pid}/{file}"), text);
+    let (user, group) = (rustix::process::geteuid(), rustix::process::getegid());
+    // A root that cannot map another user is itself confined to a namespace, and has no power to pass on.
+    if user.is_root() && has_nobody() {
+        write("uid_map", format!("0 {NOBODY} 1"))?;
+        return write("gid_map", format!("0 {NOBODY} 1"));
+    }
+    write("setgroups", "deny".into())?;
+    write("uid_map", format!("0 {} 1", user.as_raw()))?;
+    write("gid_map", format!("0 {} 1", group.as_raw()))
+}
+
+fn has_nobody() -> bool {
+    let holds = |range: &str| {
+        let numbers: Vec<u64> = range.split_whitespace().filter_map(|number| number.parse().ok()).collect();
+        matches!(numbers[..], [first, _, count] if (first..first + count).contains(&NOBODY.into()))
+    };
+    std::fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.lines().any(holds))
+}
+
+fn failed(action: &str) -> impl Fn(io::Error) -> Error {
+    move |error| Error::passing(format!("the `local` sandbox could not {action}: {error}"))
+}

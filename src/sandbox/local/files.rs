@@ -1,0 +1,61 @@
+//! Unpacks and packs archives from inside a `local` sandbox, where a link cannot lead to the host.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use tar::{Archive, Builder, Header};
+
+use super::init::doing;
+
+pub fn unpack(archive: impl Read) -> io::Result<()> {
+    for entry in Archive::new(archive).entries()? {
+        let mut entry = entry?;
+        let path = Path::new("/").join(entry.path()?);
+        let is_folder = entry.header().entry_type().is_dir();
+        let mut write = || {
+            fs::create_dir_all(path.parent().unwrap_or(&path))?;
+            match path.symlink_metadata() {
+                Ok(old) if old.is_dir() && !is_folder => fs::remove_dir_all(&path)?,
+                Ok(old) if !old.is_dir() => fs::remove_file(&path)?,
+                _ => {}
+            }
+            entry.unpack(&path)
+        };
+        doing(format!("write `{}`", path.display()), write())?;
+    }
+    Ok(())
+}
+
+pub fn pack(path: &Path, out: impl Write) -> io::Result<()> {
+    let mut tar = Builder::new(BufWriter::with_capacity(64 << 10, out));
+    let above = path.parent().unwrap_or(path);
+    let mut pending = vec![path.to_owned()];
+    while let Some(path) = pending.pop() {
+        // Processes may still be at work, so whatever has just gone or changed is passed over.
+        let Ok(metadata) = path.symlink_metadata() else { continue };
+        let name = path.strip_prefix(above).unwrap_or(&path);
+        let mut header = Header::new_gnu();
+        header.set_metadata(&metadata);
+        if metadata.is_file() {
+            let Ok(file) = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&path)
+            else {
+                continue;
+            };
+            // Exactly the size in the header, even if the file shrinks meanwhile.
+            tar.append_data(&mut header, name, file.chain(io::repeat(0)).take(metadata.len()))?;
+        } else if let Ok(target) = path.read_link() {
+            tar.append_link(&mut header, name, target)?;
+        } else {
+            tar.append_data(&mut header, name, io::empty())?;
+        }
+        if metadata.is_dir() {
+            let mut children: Vec<_> =
+                path.read_dir().into_iter().flatten().flatten().map(|child| child.path()).collect();
+            children.sort_by(|a, b| b.cmp(a));
+            pending.extend(children);
+        }
+    }
+    tar.into_inner()?.flush()
+}

@@ -1,0 +1,182 @@
+//! The first process of a `local` sandbox: it enters the namespaces, then runs commands and moves files
+//! on request.
+
+use std::collections::HashMap;
+use std::io::{self, BufReader};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio, exit};
+use std::sync::{Condvar, Mutex, mpsc};
+
+use rustix::process::{DumpableBehavior, Gid, Uid, WaitId, WaitIdOptions, WaitOptions};
+use rustix::thread::UnshareFlags;
+
+use super::protocol::{self, Reply, Request, Setup};
+use super::{files, limits, mounts};
+use crate::sandbox::Exec;
+
+pub fn main() -> ! {
+    let Ok(control) = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) else { exit(1) };
+    match enter(&control) {
+        Ok(setup) => serve(&control, Box::leak(Box::new(setup))),
+        Err(error) => drop(protocol::send(&control, &Reply::Failed(error.to_string()))),
+    }
+    exit(0)
+}
+
+/// Says what was being done when a system call failed.
+pub fn doing<T>(action: impl std::fmt::Display, result: Result<T, impl Into<io::Error>>) -> io::Result<T> {
+    result.map_err(|error| io::Error::other(format!("cannot {action}: {}", error.into())))
+}
+
+fn unshare(flags: UnshareFlags) -> rustix::io::Result<()> {
+    // SAFETY: only unsharing the table of descriptors is unsound, and no caller asks for that.
+    unsafe { rustix::thread::unshare_unsafe(flags) }
+}
+
+/// Returns as process 1 of the sandbox.
+fn enter(control: &UnixStream) -> io::Result<Setup> {
+    // Away from the terminal: its Ctrl-C is the engine's to handle, and its input is not the agent's.
+    rustix::process::setsid()?;
+    doing("make a user namespace", unshare(UnshareFlags::NEWUSER))?;
+    protocol::send(control, &Reply::Done)?;
+    // The engine maps our user before it answers.
+    let setup: Setup = protocol::receive(BufReader::new(control))?;
+    if std::fs::read_to_string("/proc/self/setgroups")?.trim() == "allow" {
+        rustix::thread::set_thread_groups(&[])?;
+    }
+    doing("take its group", rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT))?;
+    doing("take its user", rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT))?;
+    let mut flags = UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWUTS | UnshareFlags::NEWIPC;
+    flags.set(UnshareFlags::NEWNET, !setup.host_network);
+    doing("make namespaces", unshare(flags))?;
+
+    // Only a child can enter the new namespace of processes.
+    // SAFETY: this process has a single thread.
+    match unsafe { libc::fork() } {
+        -1 => return doing("fork", Err(io::Error::last_os_error())),
+        0 => {}
+        _ => {
+            let _ = rustix::io::retry_on_intr(|| rustix::process::wait(WaitOptions::empty()));
+            exit(0);
+        }
+    }
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    mounts::build(&setup)?;
+    doing("set the host name", rustix::system::sethostname(mounts::HOSTNAME.as_bytes()))?;
+    if !setup.host_network {
+        doing("bring up the loopback interface", raise_loopback())?;
+    }
+    limits::apply(&setup)?;
+    // Keeps commands from tracing this process, or reaching the host through its entries in `/proc`.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    protocol::send(control, &Reply::Done)?;
+    Ok(setup)
+}
+
+fn raise_loopback() -> io::Result<()> {
+    use std::os::fd::AsRawFd;
+    let socket = rustix::net::socket(rustix::net::AddressFamily::INET, rustix::net::SocketType::DGRAM, None)?;
+    // SAFETY: `ifreq` is plain data, valid when zeroed, and outlives the call that reads it.
+    let status = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
+    };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Returns when the engine hangs up.
+fn serve(control: &UnixStream, setup: &'static Setup) {
+    let children: &Children = Box::leak(Box::default());
+    std::thread::spawn(|| children.reap());
+    if let Some(megabytes) = setup.memory_mb {
+        std::thread::spawn(move || limits::watch_memory(megabytes));
+    }
+    loop {
+        let mut descriptors = protocol::receive_descriptors(control).unwrap_or_default().into_iter();
+        let Some(socket) = descriptors.next().map(UnixStream::from) else { return };
+        // If no thread can be had, the socket closes and the engine reports it.
+        let _ = std::thread::Builder::new().spawn(move || {
+            if let Err(error) = answer(&socket, descriptors.collect(), setup, children) {
+                let _ = protocol::send(&socket, &Reply::Failed(error.to_string()));
+            }
+        });
+    }
+}
+
+fn answer(socket: &UnixStream, pipes: Vec<OwnedFd>, setup: &Setup, children: &Children) -> io::Result<()> {
+    let mut reader = BufReader::new(socket);
+    match protocol::receive(&mut reader)? {
+        Request::Exec(exec) => protocol::send(socket, &Reply::Exited(run(&exec, pipes, setup, children)?)),
+        Request::Put => {
+            let unpacked = files::unpack(&mut reader);
+            // The engine reads no reply until it has sent everything.
+            io::copy(&mut reader, &mut io::sink())?;
+            unpacked.and_then(|()| protocol::send(socket, &Reply::Done))
+        }
+        Request::Get(path) if std::fs::symlink_metadata(&path).is_err() => protocol::send(socket, &Reply::Missing),
+        Request::Get(path) => protocol::send(socket, &Reply::Done).and_then(|()| files::pack(path.as_ref(), socket)),
+    }
+}
+
+fn run(exec: &Exec, pipes: Vec<OwnedFd>, setup: &Setup, children: &Children) -> io::Result<i64> {
+    let (Ok([out, err]), [program, arguments @ ..]) = (<[OwnedFd; 2]>::try_from(pipes), &exec.argv[..]) else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    let mut complaints = std::fs::File::from(err.try_clone()?);
+    let workdir = exec.workdir.as_ref().unwrap_or(&setup.workdir);
+    let mut command = Command::new(program);
+    command.args(arguments).env_clear().envs(&setup.env).envs(exec.env.iter().cloned());
+    command.current_dir(workdir).process_group(0).stdin(Stdio::null()).stdout(out).stderr(err);
+    match children.spawn(command) {
+        Ok(exit) => {
+            drop(complaints);
+            exit.recv().map_err(io::Error::other)
+        }
+        Err(error) => {
+            io::Write::write_all(
+                &mut complaints,
+                format!("cannot run `{program}` in `{workdir}`: {error}\n").as_bytes(),
+            )?;
+            Ok(127)
+        }
+    }
+}
+
+/// Process 1 inherits every orphan, so one thread waits for all and hands out the exit codes.
+#[derive(Default)]
+struct Children {
+    waiting: Mutex<HashMap<i32, mpsc::Sender<i64>>>,
+    spawned: Condvar,
+}
+
+impl Children {
+    fn spawn(&self, mut command: Command) -> io::Result<mpsc::Receiver<i64>> {
+        let mut waiting = self.waiting.lock().expect("no panic can happen under this lock");
+        let (sender, receiver) = mpsc::channel();
+        waiting.insert(command.spawn()?.id() as i32, sender);
+        self.spawned.notify_one();
+        Ok(receiver)
+    }
+
+    fn reap(&self) {
+        loop {
+            // Only look, and take the exit under the lock: `spawn` waits for a child that failed to start.
+            let _ = rustix::process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+            let mut waiting = self.waiting.lock().expect("no panic can happen under this lock");
+            match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) => {
+                    let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                    if let Some(sender) = waiting.remove(&pid.as_raw_pid()) {
+                        let _ = sender.send(code.unwrap_or(1).into());
+                    }
+                }
+                Err(rustix::io::Errno::CHILD) => drop(self.spawned.wait(waiting)),
+                _ => {}
+            }
+        }
+    }
+}

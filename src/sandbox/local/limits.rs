@@ -1,0 +1,86 @@
+//! What a `local` sandbox may use and do. Control groups are not an ordinary user's to make, so CPUs
+//! are limited by affinity, and memory by a watcher.
+
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use rustix::process::{Pid, Resource, Rlimit, Signal};
+use rustix::thread::{CapabilitySet, CpuSet};
+
+use super::init::doing;
+use super::protocol::Setup;
+
+/// Stops a fork bomb before it takes the host.
+const MAX_PROCESSES: u64 = 8192;
+const MEMORY_CHECK: Duration = Duration::from_millis(50);
+
+/// The cores for a task that asks for `cpus`, and how many there are. Sandboxes take them in turn.
+pub fn choose_cores(cpus: Option<f64>) -> (Vec<usize>, usize) {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).collect();
+    let count = cpus.map_or(0, |cpus| cpus.ceil() as usize).min(cores.len());
+    let first = NEXT.fetch_add(count, Ordering::Relaxed);
+    ((first..first + count).map(|turn| cores[turn % cores.len()]).collect(), cores.len())
+}
+
+/// Limits this process, and so all that it starts.
+pub fn apply(setup: &Setup) -> io::Result<()> {
+    if !setup.cores.is_empty() {
+        let mut cores = CpuSet::new();
+        setup.cores.iter().for_each(|core| cores.set(*core));
+        doing("choose its cores", rustix::thread::sched_setaffinity(None, &cores))?;
+    }
+    let most =
+        rustix::process::getrlimit(Resource::Nproc).maximum.map_or(MAX_PROCESSES, |most| most.min(MAX_PROCESSES));
+    rustix::process::setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) })?;
+
+    // Commands are root over their own files and processes, but cannot undo a mount.
+    let kept = CapabilitySet::CHOWN
+        | CapabilitySet::DAC_OVERRIDE
+        | CapabilitySet::FOWNER
+        | CapabilitySet::FSETID
+        | CapabilitySet::KILL
+        | CapabilitySet::SETGID
+        | CapabilitySet::SETUID
+        | CapabilitySet::NET_BIND_SERVICE
+        | CapabilitySet::NET_RAW;
+    for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)).filter(|bit| !kept.contains(*bit)) {
+        match rustix::thread::remove_capability_from_bounding_set(capability) {
+            // Past the last one that this kernel knows.
+            Err(rustix::io::Errno::INVAL) => break,
+            dropped => doing("drop its capabilities", dropped)?,
+        }
+    }
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+/// Kills the largest process whenever all together hold more than the limit, as the kernel would.
+pub fn watch_memory(megabytes: u64) {
+    let over = |usage: &[(u64, Pid)]| usage.iter().map(|(kilobytes, _)| kilobytes).sum::<u64>() > megabytes << 10;
+    loop {
+        std::thread::sleep(MEMORY_CHECK);
+        // The cheap figure counts a shared page once for each process, so confirm with the exact one.
+        if !over(&usage("status", ["RssAnon:", "RssShmem:"])) {
+            continue;
+        }
+        let exact = usage("smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"]);
+        if let Some((_, largest)) = exact.iter().max_by_key(|(kilobytes, _)| kilobytes).filter(|_| over(&exact)) {
+            let _ = rustix::process::kill_process(*largest, Signal::KILL);
+        }
+    }
+}
+
+/// Kilobytes by process, but for this one: the sum of two lines of a file in `/proc`.
+fn usage(file: &str, labels: [&str; 2]) -> Vec<(u64, Pid)> {
+    let read = |entry: std::fs::DirEntry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?).filter(|pid| !pid.is_init())?;
+        let text = std::fs::read(entry.path().join(file)).ok()?;
+        let kilobytes = |line: &str| {
+            labels.iter().find_map(|label| line.strip_prefix(label))?.split_whitespace().next()?.parse::<u64>().ok()
+        };
+        Some((String::from_utf8_lossy(&text).lines().filter_map(kilobytes).sum(), pid))
+    };
+    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(read).collect()
+}

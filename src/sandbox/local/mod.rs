@@ -1,0 +1,157 @@
+//! The `local` sandbox: Linux namespaces over the host's own system folders, with no daemon, image or
+//! root.
+//!
+//! The engine (`engine`) starts this same program as the sandbox's first process (`init`), which
+//! builds the file system (`mounts`) and then serves requests (`protocol`). When the engine goes, for
+//! whatever reason, that process exits and the kernel ends the rest. All that a trial writes is in
+//! memory, so nothing is ever left to clean up.
+
+mod dockerfile;
+#[cfg(target_os = "linux")]
+mod engine;
+#[cfg(target_os = "linux")]
+mod files;
+#[cfg(target_os = "linux")]
+mod init;
+#[cfg(target_os = "linux")]
+mod limits;
+#[cfg(target_os = "linux")]
+mod mounts;
+#[cfg(target_os = "linux")]
+mod protocol;
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use async_trait::async_trait;
+
+use super::{Backend, Error, Image, ImageSource, Needs, Started};
+use crate::diagnostic::Diagnostic;
+
+/// All that a sandbox sees of the host.
+const SYSTEM_FOLDERS: [&str; 9] = ["/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+
+/// Folders that every image has, and that a trial can add files to.
+const USUAL_FOLDERS: [&str; 20] = [
+    "/etc/profile.d",
+    "/home",
+    "/mnt",
+    "/opt",
+    "/root",
+    "/run",
+    "/srv",
+    "/tmp",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/local/bin",
+    "/usr/local/etc",
+    "/usr/local/lib",
+    "/usr/local/sbin",
+    "/usr/local/share",
+    "/usr/share",
+    "/usr/src",
+    "/var/lib",
+    "/var/log",
+    "/var/tmp",
+];
+
+pub fn refusals(needs: &Needs, host_network: bool) -> Vec<Diagnostic> {
+    let mut refusals = Vec::new();
+    match &needs.image {
+        ImageSource::Ready(image) => refusals.push(Diagnostic::error(format!("the image `{image}`"))),
+        ImageSource::Build { context, dockerfile } => refusals.extend(dockerfile::read(dockerfile, context).err()),
+    }
+    refusals.extend(
+        needs.users.iter().filter(|user| !is_root(user)).map(|user| Diagnostic::error(format!("the user `{user}`"))),
+    );
+    if needs.network == Some(true) && !host_network {
+        refusals.push(Diagnostic::error("the network").hint("set `network: host` on the sandbox, or use `docker`"));
+    }
+    refusals
+}
+
+fn is_root(user: &str) -> bool {
+    user.split(':').all(|part| part == "root" || part == "0")
+}
+
+/// Whether this machine allows the sandbox. Found by setting one up, once, with nothing to run.
+pub fn availability() -> Result<(), Error> {
+    static FOUND: OnceLock<Result<(), Error>> = OnceLock::new();
+    FOUND.get_or_init(engine::probe).clone()
+}
+
+/// If this process was started as a sandbox's first process, does that work and never returns.
+pub fn serve_if_asked() {
+    #[cfg(target_os = "linux")]
+    if std::env::args_os().nth(1).is_some_and(|argument| argument == protocol::INIT_ARGUMENT) {
+        init::main();
+    }
+}
+
+pub struct Local {
+    host_network: bool,
+    hidden: Vec<PathBuf>,
+}
+
+impl Local {
+    pub fn new(host_network: bool, mut hidden: Vec<PathBuf>) -> Self {
+        // Only a folder inside a system folder needs covering, as a checkout in `/usr/src` or `/opt` does.
+        hidden.retain(|path| {
+            path.parent().is_some_and(|above| SYSTEM_FOLDERS.iter().any(|folder| above.starts_with(folder)))
+        });
+        hidden.sort();
+        hidden.dedup_by(|inner, outer| inner.starts_with(outer));
+        Self { host_network, hidden }
+    }
+}
+
+#[async_trait]
+impl Backend for Local {
+    async fn check(&self) -> Result<(), Error> {
+        availability()
+    }
+
+    async fn prepare(&self, _: &ImageSource) -> Result<Image, Error> {
+        Ok(Image::default())
+    }
+
+    async fn start(&self, _: &Image, needs: &Needs, env: &[(String, String)]) -> Result<Started, Error> {
+        let ImageSource::Build { context, dockerfile } = &needs.image else {
+            return Err(Error::lasting("the `local` sandbox cannot use an image"));
+        };
+        let recipe = dockerfile::read(dockerfile, context).map_err(|refusal| Error::lasting(refusal.message))?;
+        engine::start(self, recipe, context, needs, env).await
+    }
+
+    fn was_used(&self) -> bool {
+        // Its sandboxes end with the process that started them.
+        false
+    }
+
+    async fn sweep(&self) -> Result<usize, Error> {
+        Ok(0)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod engine {
+    use super::{Error, Local, Needs, Started, dockerfile::Recipe};
+
+    fn unavailable() -> Error {
+        Error::lasting("the `local` sandbox needs Linux; use `docker` here")
+    }
+
+    pub fn probe() -> Result<(), Error> {
+        Err(unavailable())
+    }
+
+    pub async fn start(
+        _: &Local,
+        _: Recipe,
+        _: &crate::tree::Tree,
+        _: &Needs,
+        _: &[(String, String)],
+    ) -> Result<Started, Error> {
+        Err(unavailable())
+    }
+}

@@ -1,0 +1,152 @@
+//! The file system of a `local` sandbox: the host's system folders, read-only under a layer in memory.
+
+use std::ffi::CString;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind};
+
+use super::init::doing;
+use super::protocol::Setup;
+use super::{SYSTEM_FOLDERS, USUAL_FOLDERS};
+
+pub const HOSTNAME: &str = "sandbox";
+const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+/// How much a trial may write when its task does not say.
+const DEFAULT_STORAGE_MB: u64 = 4096;
+
+// All is put together in a `tmpfs` laid over `/tmp`, in this namespace alone.
+const STAGE: &str = "/tmp";
+const ROOT: &str = "/tmp/root";
+const UPPER: &str = "/tmp/upper";
+const WORK: &str = "/tmp/work";
+
+pub fn build(setup: &Setup) -> io::Result<()> {
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    doing("make its mounts private", rustix::mount::mount_change("/", private))?;
+    let size = setup.storage_mb.filter(|size| *size > 0).unwrap_or(DEFAULT_STORAGE_MB);
+    mount_new("tmpfs", Path::new(STAGE), MountFlags::NODEV, &format!("mode=755,size={size}m"))?;
+    fs::create_dir(ROOT)?;
+    doing("mount its root", mount_bind(ROOT, ROOT))?;
+
+    let folders: Vec<&str> = USUAL_FOLDERS.into_iter().chain(setup.folders.iter().map(String::as_str)).collect();
+    prepare_upper(setup, &folders)?;
+    for folder in SYSTEM_FOLDERS {
+        expose(Path::new(folder))?;
+    }
+    for hidden in &setup.hidden {
+        if below(ROOT, hidden).is_dir() {
+            mount_new("tmpfs", &below(ROOT, hidden), MountFlags::NODEV, "mode=755")?;
+        }
+    }
+    devices()?;
+    let proc = below(ROOT, "/proc");
+    fs::create_dir(&proc)?;
+    mount_new("proc", &proc, MountFlags::NODEV | MountFlags::NOEXEC, "")?;
+
+    std::env::set_current_dir(ROOT)?;
+    doing("change its root", rustix::process::pivot_root(".", "."))?;
+    doing("let go of the host's files", rustix::mount::unmount(".", UnmountFlags::DETACH))?;
+    std::env::set_current_dir("/")?;
+    for folder in folders {
+        doing(format!("make `{folder}`"), fs::create_dir_all(folder))?;
+    }
+    symlink("/run", "/var/run").or_else(|error| if Path::new("/var/run").exists() { Ok(()) } else { Err(error) })?;
+    ["/tmp", "/var/tmp"].into_iter().try_for_each(|folder| fs::set_permissions(folder, Permissions::from_mode(0o1777)))
+}
+
+fn below(base: &str, path: impl AsRef<Path>) -> PathBuf {
+    let path = path.as_ref();
+    Path::new(base).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// The host's folders belong to a user who does not exist in here, so nothing can be added to them.
+/// A folder that the upper layer has too is ours.
+fn prepare_upper(setup: &Setup, folders: &[&str]) -> io::Result<()> {
+    for folder in folders {
+        // `/bin` and the like are often links into `/usr`.
+        let real = Path::new(folder)
+            .ancestors()
+            .find_map(|above| Some(above.canonicalize().ok()?.join(Path::new(folder).strip_prefix(above).ok()?)));
+        if let Some(real) = real.filter(|real| SYSTEM_FOLDERS.iter().any(|folder| real.starts_with(folder))) {
+            fs::create_dir_all(below(UPPER, real))?;
+        }
+    }
+    let etc = below(UPPER, "/etc");
+    fs::create_dir_all(&etc)?;
+    // Copied, as these may be links to places that the sandbox lacks.
+    let from_host = |name: &str| {
+        fs::read_to_string(Path::new("/etc").join(name)).ok().filter(|_| setup.host_network).unwrap_or_default()
+    };
+    fs::write(etc.join("hosts"), format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n{}", from_host("hosts")))?;
+    fs::write(etc.join("resolv.conf"), from_host("resolv.conf"))?;
+    fs::write(etc.join("hostname"), format!("{HOSTNAME}\n"))
+}
+
+/// Makes a path of the host appear in the sandbox.
+fn expose(path: &Path) -> io::Result<()> {
+    let (target, upper) = (below(ROOT, path), below(UPPER, path));
+    let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
+    if upper.is_file() {
+        return fs::copy(upper, target).map(drop);
+    }
+    if metadata.is_symlink() {
+        return symlink(path.read_link()?, target);
+    }
+    if metadata.is_file() {
+        // What this user may not read stays out.
+        return File::open(path).map_or(Ok(()), |_| bind_read_only(path, &target));
+    }
+    if !metadata.is_dir() {
+        return Ok(());
+    }
+    let work = below(WORK, path);
+    [&target, &upper, &work].into_iter().try_for_each(fs::create_dir_all)?;
+    let escape = |path: &Path| path.to_string_lossy().replace('\\', r"\\").replace(',', r"\,").replace(':', r"\:");
+    let layers = format!("lowerdir={},upperdir={},workdir={},userxattr", escape(path), escape(&upper), escape(&work));
+    let Err(error) = mount_new("overlay", &target, MountFlags::NODEV, &layers) else { return Ok(()) };
+    let Ok(children) = path.read_dir() else { return Ok(()) };
+    // The kernel lays no overlay on a folder with mounts below it, as `/etc` has in a container.
+    if !has_mounts_below(path)? {
+        return Err(error);
+    }
+    children.flatten().try_for_each(|child| expose(&child.path()))
+}
+
+fn has_mounts_below(folder: &Path) -> io::Result<bool> {
+    let table = fs::read("/proc/self/mounts")?;
+    let is_below = |point: &str| Path::new(point) != folder && Path::new(point).starts_with(folder);
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(|line| line.split(' ').nth(1)).any(is_below))
+}
+
+fn bind_read_only(source: &Path, target: &Path) -> io::Result<()> {
+    File::create(target)?;
+    mount_bind(source, target)?;
+    // The flags that the host set are locked, and must be repeated.
+    let locked = MountFlags::from_bits_truncate(rustix::fs::statvfs(target)?.f_flag.bits() as u32)
+        & (MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
+    let protected = rustix::mount::mount_remount(target, MountFlags::BIND | MountFlags::RDONLY | locked, "");
+    doing(format!("protect `{}`", source.display()), protected)
+}
+
+fn devices() -> io::Result<()> {
+    let dev = below(ROOT, "/dev");
+    for folder in ["pts", "shm"] {
+        fs::create_dir_all(dev.join(folder))?;
+    }
+    for device in DEVICES {
+        File::create(dev.join(device))?;
+        doing(format!("mount `/dev/{device}`"), mount_bind(Path::new("/dev").join(device), dev.join(device)))?;
+    }
+    mount_new("devpts", &dev.join("pts"), MountFlags::NOEXEC, "newinstance,ptmxmode=0666,mode=0620")?;
+    let links =
+        [("ptmx", "pts/ptmx"), ("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")];
+    links.into_iter().try_for_each(|(name, target)| symlink(target, dev.join(name)))
+}
+
+fn mount_new(kind: &str, target: &Path, flags: MountFlags, options: &str) -> io::Result<()> {
+    let mounted = mount(kind, target, kind, flags | MountFlags::NOSUID, CString::new(options)?.as_c_str());
+    doing(format!("mount {kind} at `/{}`", target.strip_prefix(ROOT).unwrap_or(Path::new("")).display()), mounted)
+}

@@ -1,0 +1,98 @@
+//! What the engine and a sandbox's first process say to each other.
+//!
+//! The control socket is that process's standard input. It carries the [`Setup`], and then, for each
+//! request, a new socket and any pipes for output. On that socket go a [`Request`] and a [`Reply`],
+//! each a line of JSON, with an archive after the request of a `put` and after the reply of a `get`.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, IoSlice, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::sandbox::Exec;
+
+pub const INIT_ARGUMENT: &str = "--sandbox-init";
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Setup {
+    pub host_network: bool,
+    pub hidden: Vec<PathBuf>,
+    /// Made if they are missing, and writable even where they are the host's.
+    pub folders: Vec<String>,
+    pub workdir: String,
+    pub env: BTreeMap<String, String>,
+    /// The cores to run on; all if empty.
+    pub cores: Vec<usize>,
+    pub memory_mb: Option<u64>,
+    pub storage_mb: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Exec(Exec),
+    Put,
+    Get(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Exited(i64),
+    Missing,
+    Failed(String),
+}
+
+pub fn line(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).expect("messages hold only text and numbers");
+    line.push(b'\n');
+    line
+}
+
+pub fn send(mut socket: impl Write, message: &impl Serialize) -> io::Result<()> {
+    socket.write_all(&line(message))
+}
+
+pub fn receive<T: DeserializeOwned>(mut socket: impl BufRead) -> io::Result<T> {
+    let mut line = String::new();
+    socket.read_line(&mut line)?;
+    parse(&line)
+}
+
+pub fn parse<T: DeserializeOwned>(line: &str) -> io::Result<T> {
+    if line.is_empty() {
+        return Err(io::Error::other("it has ended"));
+    }
+    Ok(serde_json::from_str(line)?)
+}
+
+pub fn send_descriptors(control: &UnixStream, descriptors: &[BorrowedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
+    rustix::net::sendmsg(control, &[IoSlice::new(b"r")], &mut ancillary, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// Empty once the engine has gone.
+pub fn receive_descriptors(control: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+    rustix::io::retry_on_intr(|| {
+        rustix::net::recvmsg(control, &mut [IoSliceMut::new(&mut [0])], &mut ancillary, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let mut descriptors = Vec::new();
+    for message in ancillary.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            descriptors.extend(received);
+        }
+    }
+    Ok(descriptors)
+}

@@ -1,0 +1,217 @@
+//! Places to run a trial. The traits are narrow, so that timeouts, retries and logs are written once,
+//! above them.
+
+pub mod archive;
+mod docker;
+pub mod local;
+
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncRead;
+
+use crate::diagnostic::{Diagnostic, Source};
+use crate::tree::Tree;
+
+/// A kind of sandbox, and how it is set up.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Settings {
+    Docker { host: Option<String>, platform: Option<String> },
+    Local { host_network: bool },
+}
+
+impl Settings {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Docker { .. } => "docker",
+            Self::Local { .. } => "local",
+        }
+    }
+
+    /// Known without asking a daemon.
+    pub fn platform(&self) -> String {
+        match self {
+            Self::Docker { platform: Some(platform), .. } => platform.clone(),
+            _ => format!("linux/{}", architecture(std::env::consts::ARCH)),
+        }
+    }
+
+    /// Whether a task that needs `needs` reaches the network here.
+    pub fn is_online(&self, needs: &Needs) -> bool {
+        needs.network != Some(false) && !matches!(self, Self::Local { host_network: false })
+    }
+
+    /// What `needs` asks for that this kind cannot give. Each message is a noun phrase.
+    pub fn refusals(&self, needs: &Needs) -> Vec<Diagnostic> {
+        match self {
+            Self::Docker { .. } => Vec::new(),
+            Self::Local { host_network } => local::refusals(needs, *host_network),
+        }
+    }
+
+    /// Contacts nothing until it is used.
+    pub fn backend(&self, owner: &Owner) -> Arc<dyn Backend> {
+        match self {
+            Self::Docker { host, platform } => {
+                Arc::new(docker::Docker::new(host.clone(), platform.clone(), owner.clone()))
+            }
+            Self::Local { host_network } => Arc::new(local::Local::new(*host_network, owner.hidden.clone())),
+        }
+    }
+}
+
+/// Docker's name for a processor's architecture.
+fn architecture(name: &str) -> &str {
+    match name {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+/// Whose sandboxes these are.
+#[derive(Clone)]
+pub struct Owner {
+    pub run_id: String,
+    /// One process's part in the run.
+    pub invocation: String,
+    /// Folders of this machine that no sandbox may see.
+    pub hidden: Vec<PathBuf>,
+}
+
+/// What a task asks of a sandbox.
+#[derive(Clone, Debug)]
+pub struct Needs {
+    pub image: ImageSource,
+    pub workdir: Option<String>,
+    pub cpus: Option<f64>,
+    pub memory_mb: Option<u64>,
+    pub storage_mb: Option<u64>,
+    /// Whether the task says that it needs the network, or must not have it.
+    pub network: Option<bool>,
+    /// The users that its commands run as, where it names them.
+    pub users: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum ImageSource {
+    Ready(String),
+    Build { context: Arc<Tree>, dockerfile: Arc<Source> },
+}
+
+/// What [`Backend::prepare`] made.
+#[derive(Clone, Debug, Default)]
+pub struct Image {
+    pub id: Option<String>,
+    /// Where commands start unless the task says otherwise.
+    pub workdir: Option<String>,
+    pub has_entrypoint: bool,
+}
+
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Whether it can be used at all. The error names the remedy.
+    async fn check(&self) -> Result<(), Error>;
+
+    /// Builds or fetches an image, once however many trials ask. Safe to drop.
+    async fn prepare(&self, source: &ImageSource) -> Result<Image, Error>;
+
+    /// Not safe to drop: a sandbox might be left behind.
+    async fn start(&self, image: &Image, needs: &Needs, env: &[(String, String)]) -> Result<Started, Error>;
+
+    /// Whether this process may have started something that outlives it.
+    fn was_used(&self) -> bool;
+
+    /// Removes the owner's sandboxes that still exist, and counts them.
+    async fn sweep(&self) -> Result<usize, Error>;
+}
+
+pub struct Started {
+    pub sandbox: Box<dyn Sandbox>,
+    /// Where it differs from what the task asked for.
+    pub warnings: Vec<String>,
+}
+
+/// A tar archive on its way into or out of a sandbox.
+pub type TarStream = Pin<Box<dyn AsyncRead + Send>>;
+
+#[async_trait]
+pub trait Sandbox: Send + Sync {
+    /// Runs a command until it ends or its time is up. Nothing is killed: processes that it left,
+    /// or the command itself after a timeout, live on.
+    async fn exec(&self, command: &Exec, output: &mut Sink<'_>) -> Result<Exit, Error>;
+
+    /// Unpacks an archive at `/`. A folder in it replaces a file or link of the same name.
+    async fn put(&self, archive: TarStream) -> Result<(), Error>;
+
+    /// An archive of `path`, whose entries start with its last part; `None` if there is no such
+    /// path. The content is untrusted.
+    async fn get(&self, path: &str) -> Result<Option<TarStream>, Error>;
+
+    /// Ends every process at once, and removes the sandbox.
+    async fn stop(&self) -> Result<(), Error>;
+}
+
+/// Receives a command's output as it comes.
+pub type Sink<'a> = dyn FnMut(Stream, &[u8]) + Send + 'a;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stream {
+    Out,
+    Err,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Exec {
+    pub argv: Vec<String>,
+    /// Added to the sandbox's own variables.
+    pub env: Vec<(String, String)>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Exit {
+    /// 128 and the signal's number for a killed command; 126 or 127 for one that could not start.
+    Code(i64),
+    TimedOut,
+}
+
+/// A failure of the machinery, never of the agent.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub message: String,
+    /// Whether trying again might help.
+    pub may_pass: bool,
+}
+
+impl Error {
+    pub fn passing(message: impl Into<String>) -> Self {
+        Self { message: message.into(), may_pass: true }
+    }
+
+    pub fn lasting(message: impl Into<String>) -> Self {
+        Self { message: message.into(), may_pass: false }
+    }
+}
+
+/// Waits for the timeout, or for ever if there is none.
+async fn deadline(timeout: Option<Duration>) {
+    match timeout {
+        Some(timeout) => tokio::time::sleep(timeout).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// The warning for a task that asks for more CPUs than there are.
+fn capped_cpus(needs: &Needs, available: f64) -> Option<String> {
+    let asked = needs.cpus.filter(|asked| *asked > available)?;
+    Some(format!("the task asks for {asked} CPUs and gets the {available} that the machine has"))
+}

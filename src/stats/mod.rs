@@ -1,0 +1,105 @@
+//! Pure functions on scores. Tasks are the unit: attempts at one task are not independent evidence.
+
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
+/// Limits are met with this much to spare, so that rounding in a sum decides nothing.
+pub const SLACK: f64 = 1e-9;
+const Z_95: f64 = 1.959_963_984_540_054;
+
+pub fn is_pass(score: f64) -> bool {
+    score >= 1.0 - SLACK
+}
+
+pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let (sum, count) = values.into_iter().fold((0.0, 0), |(sum, count), value| (sum + value, count + 1));
+    (count > 0).then(|| sum / f64::from(count))
+}
+
+/// The scores of each task's attempts. No task is empty.
+pub type ByTask = [Vec<f64>];
+
+fn task_means(tasks: &ByTask) -> impl Iterator<Item = f64> {
+    tasks.iter().filter_map(|scores| mean(scores.iter().copied()))
+}
+
+/// Tasks weigh equally, however many of their attempts have a score.
+pub fn mean_of_tasks(tasks: &ByTask) -> Option<f64> {
+    mean(task_means(tasks))
+}
+
+/// A 95% interval for [`mean_of_tasks`]: Wilson's where every task's mean is 0 or 1, and otherwise
+/// Student's, which needs two tasks.
+pub fn interval(tasks: &ByTask) -> Option<[f64; 2]> {
+    let (center, n) = (mean_of_tasks(tasks)?, tasks.len() as f64);
+    let is_binary = |score: f64| score == 0.0 || score == 1.0;
+    if task_means(tasks).all(is_binary) {
+        return Some(wilson(center, n));
+    }
+    let scores = || tasks.iter().flatten().copied();
+    // The variance of one more flipped trial keeps a few equal means from looking certain.
+    let flip = if scores().all(is_binary) { (n / scores().count() as f64).powi(2) } else { 0.0 };
+    let squares: f64 = task_means(tasks).map(|value| (value - center).powi(2)).sum();
+    let half = StudentsT::new(0.0, 1.0, n - 1.0).ok()?.inverse_cdf(0.975) * ((flip + squares) / (n * (n - 1.0))).sqrt();
+    let bounds = [center - half, center + half];
+    Some(if scores().all(|score| (0.0..=1.0).contains(&score)) {
+        bounds.map(|bound| bound.clamp(0.0, 1.0))
+    } else {
+        bounds
+    })
+}
+
+fn wilson(share: f64, n: f64) -> [f64; 2] {
+    let z2 = Z_95 * Z_95;
+    let half = Z_95 * (share * (1.0 - share) / n + z2 / (4.0 * n * n)).sqrt();
+    let bound = |sign: f64| (share + z2 / (2.0 * n) + sign * half) / (1.0 + z2 / n);
+    [bound(-1.0).clamp(0.0, share), bound(1.0).clamp(share, 1.0)]
+}
+
+/// The chance that at least one of `k` attempts passes, averaged over the tasks that have `k` scores.
+pub fn pass_at(tasks: &ByTask, k: usize) -> Option<f64> {
+    let chance = |scores: &Vec<f64>| {
+        let failures = scores.iter().filter(|score| !is_pass(**score)).count();
+        1.0 - (0..k).map(|drawn| failures.saturating_sub(drawn) as f64 / (scores.len() - drawn) as f64).product::<f64>()
+    };
+    mean(tasks.iter().filter(|scores| scores.len() >= k).map(chance))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_near(found: &[f64], expected: &[f64]) {
+        assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-6), "{found:?} is not {expected:?}");
+    }
+
+    #[test]
+    fn tasks_weigh_equally() {
+        assert_eq!(mean_of_tasks(&[vec![1.0, 1.0, 1.0], vec![0.0]]), Some(0.5));
+        assert_eq!(mean_of_tasks(&[]), None);
+    }
+
+    /// The expected values are SciPy's.
+    #[test]
+    fn intervals() {
+        let seven_of_ten: Vec<_> = (0..10).map(|task| vec![f64::from(task < 7)]).collect();
+        assert_near(&interval(&seven_of_ten).unwrap(), &[0.3967781, 0.8922087]);
+        assert_near(&interval(&[0.2, 0.4, 0.5, 0.7].map(|score| vec![score])).unwrap(), &[0.1187605, 0.7812395]);
+        assert_eq!(interval(&[vec![0.5]]), None);
+    }
+
+    #[test]
+    fn equal_means_of_flaky_tasks_are_not_certain() {
+        let [low, high] = interval(&vec![vec![0.0, 1.0]; 10]).unwrap();
+        assert!(low < 0.4 && high > 0.6);
+    }
+
+    #[test]
+    fn pass_at_k_is_the_unbiased_estimate() {
+        let tasks = [vec![1.0, 0.0, 0.0, 0.9, 0.0], vec![1.0]];
+        assert_near(
+            &[pass_at(&tasks, 1).unwrap(), pass_at(&tasks, 2).unwrap(), pass_at(&tasks, 5).unwrap()],
+            &[0.6, 0.4, 1.0],
+        );
+        assert_eq!(pass_at(&tasks, 6), None);
+    }
+}

@@ -1,0 +1,138 @@
+//! Trials and runs as plain files. `docs/store.md` gives the layout.
+//!
+//! Every record is written aside and renamed into place, so a reader never sees half of one.
+
+mod lock;
+pub mod run;
+mod runs;
+mod scratch;
+pub mod trial;
+mod trials;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::digest::random_hex;
+use crate::{git, text};
+pub use lock::Lock;
+pub use runs::Index;
+pub use scratch::Scratch;
+
+/// The version of every record that this program writes, and the newest that it reads.
+pub const FORMAT_VERSION: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action} `{}`: {source}", text::path(path))]
+    Io { action: &'static str, path: PathBuf, source: io::Error },
+    #[error("`{}` is damaged: {reason}", text::path(path))]
+    Damaged { path: PathBuf, reason: String },
+    #[error(
+        "`{}` has format version {found}, and this evalwright reads up to {FORMAT_VERSION}; upgrade evalwright",
+        text::path(path)
+    )]
+    Newer { path: PathBuf, found: u32 },
+}
+
+fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |source| Error::Io { action, path: path.to_owned(), source }
+}
+
+#[derive(Clone)]
+pub struct Store {
+    root: PathBuf,
+}
+
+/// The field that every record has.
+#[derive(Serialize, Deserialize)]
+struct Versioned {
+    format_version: u32,
+}
+
+impl Store {
+    /// The store at `chosen`, or else `.evalwright` at the git root or in the working directory.
+    /// Nothing is written until [`Store::create`].
+    pub fn open(chosen: Option<&Path>) -> Result<Self, Error> {
+        let here = std::env::current_dir().map_err(failed("find", Path::new(".")))?;
+        let root = match chosen {
+            Some(path) => here.join(path),
+            None => git::root(&here).unwrap_or(here).join(".evalwright"),
+        };
+        read_record::<Versioned>(&root.join("store.json"))?;
+        Ok(Self { root })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn create(&self) -> Result<(), Error> {
+        let marker = self.root.join("store.json");
+        if marker.exists() {
+            return Ok(());
+        }
+        // In a folder that the user also keeps other things in, ignore only what is ours.
+        let is_new = self.root.read_dir().map_or(true, |mut entries| entries.next().is_none());
+        let ignore = self.root.join(".gitignore");
+        if !ignore.exists() {
+            let rules = if is_new { "*\n" } else { "/.gitignore\n/store.json\n/runs/\n/tmp/\n/trees/\n/trials/\n" };
+            write_aside(&ignore, |file| file.write_all(rules.as_bytes()))?;
+        }
+        write_record(&marker, &Versioned { format_version: FORMAT_VERSION })
+    }
+}
+
+/// `None` if there is no such file.
+fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        read => read.map_err(failed("read", path))?,
+    };
+    let damaged = |error: serde_json::Error| Error::Damaged { path: path.to_owned(), reason: error.to_string() };
+    // The version first: a newer record may not parse at all.
+    match serde_json::from_slice::<Versioned>(&bytes).map_err(damaged)?.format_version {
+        found if found > FORMAT_VERSION => Err(Error::Newer { path: path.to_owned(), found }),
+        _ => serde_json::from_slice(&bytes).map(Some).map_err(damaged),
+    }
+}
+
+fn write_record(path: &Path, record: &impl Serialize) -> Result<(), Error> {
+    write_aside(path, |file| write_json(file, record))
+}
+
+fn write_json(out: &mut dyn Write, record: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer_pretty(&mut *out, record)?;
+    out.write_all(b"\n")
+}
+
+fn write_aside(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {
+    let folder = path.parent().unwrap_or(path);
+    let aside = folder.join(format!(".{}.tmp", random_hex(12)));
+    let written = std::fs::create_dir_all(folder)
+        .and_then(|()| write_file(&aside, fill))
+        .and_then(|_| std::fs::rename(&aside, path));
+    written.inspect_err(|_| drop(std::fs::remove_file(&aside))).map_err(failed("write", path))
+}
+
+fn write_file(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<std::fs::File> {
+    let mut file = io::BufWriter::new(std::fs::File::create(path)?);
+    fill(&mut file)?;
+    Ok(file.into_inner()?)
+}
+
+/// The names in a folder, hidden ones aside; none if it does not exist.
+fn list(folder: &Path) -> Result<Vec<String>, Error> {
+    let entries = match folder.read_dir() {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            return Ok(Vec::new());
+        }
+        entries => entries.map_err(failed("list", folder))?,
+    };
+    let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let mut names: Vec<String> = names.collect::<io::Result<_>>().map_err(failed("list", folder))?;
+    names.retain(|name| !name.starts_with('.'));
+    Ok(names)
+}

@@ -1,0 +1,212 @@
+//! The record of one run: `run.json`, and the rows of `index.jsonl`.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
+
+use super::trial::{Rewards, Status};
+use crate::digest::Digest;
+use crate::git::Revision;
+use crate::usage::Usage;
+
+/// A cell's axis values; empty with no matrix.
+pub type CellValues = Map<String, Json>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub format_version: u32,
+    pub run_id: String,
+    pub pipeline: String,
+    /// `incomplete` until it ends.
+    pub status: Outcome,
+    pub started_at: Timestamp,
+    /// When it was last continued.
+    pub resumed_at: Option<Timestamp>,
+    /// `None` while it runs, and after it was killed.
+    pub finished_at: Option<Timestamp>,
+    /// Whether trials are left that running the same command again would make.
+    pub unfinished: bool,
+    pub git: Revision,
+    /// Tells whether a later command is the same one.
+    pub command_digest: Digest,
+    pub refresh: bool,
+    /// Verifier errors from before this time are not reused.
+    pub retry_errors_before: Option<Timestamp>,
+    /// What `--step` named; empty for the whole pipeline.
+    pub selected_steps: Vec<String>,
+    pub counts: Counts,
+    pub steps: Vec<StepResult>,
+    pub cells: Vec<CellResult>,
+    pub gates: Vec<GateResult>,
+    pub warnings: Vec<String>,
+}
+
+impl Run {
+    pub fn last_started_at(&self) -> Timestamp {
+        self.resumed_at.unwrap_or(self.started_at)
+    }
+}
+
+/// How a run, step or gate ended. Only a step can be skipped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    // In rising order of weight: the whole takes the outcome of its heaviest part.
+    Skipped,
+    Passed,
+    Incomplete,
+    Failed,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Skipped => "skipped",
+            Self::Passed => "passed",
+            Self::Incomplete => "incomplete",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Counts {
+    pub total: usize,
+    /// Made by the latest invocation.
+    pub executed: usize,
+    pub cached: usize,
+    /// Executed or cached, and without a score.
+    pub errored: usize,
+    pub cancelled: usize,
+    pub skipped: usize,
+}
+
+impl Counts {
+    pub fn of<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Self {
+        let mut counts = Self::default();
+        for row in rows {
+            counts.total += 1;
+            counts.errored += usize::from(row.is_error());
+            *match row.status {
+                Status::Cancelled => &mut counts.cancelled,
+                Status::Skipped => &mut counts.skipped,
+                _ if row.cached => &mut counts.cached,
+                _ => &mut counts.executed,
+            } += 1;
+        }
+        counts
+    }
+}
+
+/// One trial as one run saw it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    /// `None`, like `dir`, for a trial that has no record.
+    pub id: Option<String>,
+    pub execution_id: Option<String>,
+    pub key: Digest,
+    pub step: String,
+    pub cell: CellValues,
+    /// The cell's label.
+    pub target: String,
+    /// The dataset's name.
+    pub suite: String,
+    pub task: String,
+    pub attempt: u32,
+    pub status: Status,
+    pub score: Option<f64>,
+    pub rewards: Rewards,
+    pub cached: bool,
+    pub dir: Option<String>,
+    pub usage: Usage,
+    pub message: Option<String>,
+    /// The agent's name in the pipeline.
+    pub agent: String,
+    pub agent_version: Option<String>,
+    pub model: Option<String>,
+    /// The kind of sandbox.
+    pub sandbox: String,
+    /// Changes when the problem that the task poses does.
+    pub task_digest: Digest,
+    pub grading_digest: Digest,
+    pub executed_at: Option<Timestamp>,
+    /// The whole trial, and the agent's part of it.
+    pub duration_sec: Option<f64>,
+    pub agent_sec: Option<f64>,
+    // The rest are AgentV's fields.
+    pub test_id: String,
+    /// When this run got the result.
+    pub timestamp: Timestamp,
+    pub execution_status: ExecutionStatus,
+}
+
+impl Row {
+    pub fn is_error(&self) -> bool {
+        self.score.is_none() && !matches!(self.status, Status::Cancelled | Status::Skipped)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ExecutionStatus {
+    Ok,
+    QualityFailure,
+    ExecutionError,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StepResult {
+    pub name: String,
+    /// `eval`, `gate` or `run`.
+    pub kind: String,
+    pub needs: Vec<String>,
+    pub status: Outcome,
+    pub message: Option<String>,
+    /// The output of a `run` step's cells, relative to the store.
+    pub logs: Vec<String>,
+}
+
+/// The figures of one cell of an `eval` step.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CellResult {
+    pub step: String,
+    pub cell: CellValues,
+    pub target: String,
+    pub counts: Counts,
+    /// The trials that have a score, and the tasks that they are of: the mean's denominators.
+    pub scored: usize,
+    pub scored_tasks: usize,
+    pub mean: Option<f64>,
+    /// 95%.
+    pub interval: Option<[f64; 2]>,
+    /// By k: for 1, and for the number of attempts.
+    pub pass_at: BTreeMap<u32, Option<f64>>,
+    /// Sums over its trials, cached ones too. The cost is unknown if that of any finished trial is.
+    pub duration_sec: f64,
+    pub cost_usd: Option<f64>,
+}
+
+/// One rule's verdict on one cell.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GateResult {
+    pub step: String,
+    pub rule: String,
+    /// The step that it judged, and the cell of that step.
+    pub of: String,
+    pub cell: CellValues,
+    pub target: String,
+    pub verdict: String,
+    pub status: Outcome,
+    /// The verdict and its grounds, in words.
+    pub message: String,
+    pub metric: String,
+    pub value: Option<f64>,
+    pub min: Option<f64>,
+    pub max: Option<f64>,
+    /// The cell's trials, those that the value lacks, and those that came from the cache.
+    pub total: usize,
+    pub missing: usize,
+    pub cached: usize,
+}

@@ -1,0 +1,119 @@
+//! Keeps and finds runs, each in `runs/<id>`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+
+use super::run::{Row, Run};
+use super::{Error, Lock, Store, failed, list, read_record, write_aside, write_record};
+use crate::digest::random_hex;
+
+const RECORD: &str = "run.json";
+const INDEX: &str = "index.jsonl";
+
+impl Run {
+    pub fn new_id(started_at: Timestamp) -> String {
+        format!("{}-{}", Self::id_prefix(started_at), random_hex(8))
+    }
+
+    /// Ids begin with the time in UTC, and so sort by it.
+    pub fn id_prefix(time: Timestamp) -> String {
+        time.strftime("%Y%m%d-%H%M%S").to_string()
+    }
+
+    /// `None` if the folder holds no run.
+    pub fn read(folder: &Path) -> Result<Option<Self>, Error> {
+        read_record(&folder.join(RECORD))
+    }
+}
+
+impl Row {
+    /// The rows of the run in `folder`. A last line that a crash cut short is no row.
+    pub fn read_all(folder: &Path) -> Result<Vec<Self>, Error> {
+        let path = folder.join(INDEX);
+        let mut file = match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            file => BufReader::new(file.map_err(failed("read", &path))?),
+        };
+        let (mut rows, mut line) = (Vec::new(), Vec::new());
+        for number in 1.. {
+            line.clear();
+            if file.read_until(b'\n', &mut line).map_err(failed("read", &path))? == 0 {
+                break;
+            }
+            match serde_json::from_slice(&line) {
+                Ok(row) => rows.push(row),
+                Err(_) if !line.ends_with(b"\n") || line.trim_ascii().is_empty() => {}
+                Err(error) => return Err(Error::Damaged { path, reason: format!("row {number}: {error}") }),
+            }
+        }
+        Ok(rows)
+    }
+}
+
+impl Store {
+    /// Newest first, to the second.
+    pub fn run_ids(&self) -> Result<Vec<String>, Error> {
+        let mut ids = list(&self.root.join("runs"))?;
+        ids.sort_by(|a, b| b.cmp(a));
+        Ok(ids)
+    }
+
+    pub fn run_folder(&self, id: &str) -> PathBuf {
+        self.root.join("runs").join(id)
+    }
+
+    /// The runs with these ids, the one last started or continued first. Each that is damaged is left
+    /// out, and given to `damaged`.
+    pub fn runs(&self, ids: &[String], mut damaged: impl FnMut(Error)) -> Result<Vec<Run>, Error> {
+        let mut runs = Vec::new();
+        for id in ids {
+            match Run::read(&self.run_folder(id)) {
+                Err(error @ Error::Damaged { .. }) => damaged(error),
+                run => runs.extend(run?),
+            }
+        }
+        runs.sort_by_key(|run| std::cmp::Reverse(run.last_started_at()));
+        Ok(runs)
+    }
+
+    /// Held by the process that works on a run.
+    pub fn lock_run(&self, id: &str) -> Result<Option<Lock>, Error> {
+        self.try_lock(&format!("run-{id}"))
+    }
+
+    pub fn is_running(&self, id: &str) -> bool {
+        self.is_locked(&format!("run-{id}"))
+    }
+
+    pub fn save_run(&self, run: &Run) -> Result<(), Error> {
+        write_record(&self.run_folder(&run.run_id).join(RECORD), run)
+    }
+
+    /// Replaces a run's rows, and opens them for more.
+    pub fn save_rows(&self, id: &str, rows: &[Row]) -> Result<Index, Error> {
+        let path = self.run_folder(id).join(INDEX);
+        write_aside(&path, |file| rows.iter().try_for_each(|row| file.write_all(&line(row))))?;
+        Ok(Index { file: File::options().append(true).open(&path).map_err(failed("write", &path))?, path })
+    }
+}
+
+/// Takes rows as trials end, so that a run that is live or killed can be shown.
+pub struct Index {
+    path: PathBuf,
+    file: File,
+}
+
+impl Index {
+    pub fn append(&mut self, row: &Row) -> Result<(), Error> {
+        self.file.write_all(&line(row)).map_err(failed("write", &self.path))
+    }
+}
+
+fn line(row: &Row) -> Vec<u8> {
+    let mut line = serde_json::to_vec(row).expect("a row has text keys");
+    line.push(b'\n');
+    line
+}

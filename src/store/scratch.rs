@@ -1,0 +1,69 @@
+//! One process's folder for work in progress. If it outlives its process, it tells the next one what to
+//! clean up.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, FORMAT_VERSION, Lock, Store, failed, list, read_record, write_record};
+use crate::digest::random_hex;
+
+pub struct Scratch {
+    /// Also the label on this process's sandboxes.
+    pub id: String,
+    path: PathBuf,
+    _lock: Lock,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Owner<T> {
+    format_version: u32,
+    /// In a copy of the store the folder is another, and its process may well be alive.
+    inode: u64,
+    sandboxes: T,
+}
+
+impl Store {
+    /// `sandboxes` says where this process may start some.
+    pub fn new_scratch(&self, sandboxes: &impl Serialize) -> Result<Scratch, Error> {
+        let scratch = loop {
+            if let Some(scratch) = self.lock_scratch(random_hex(16))? {
+                break scratch;
+            }
+        };
+        let made = std::fs::create_dir_all(&scratch.path).and_then(|()| scratch.path.metadata());
+        let inode = made.map_err(failed("write", &scratch.path))?.ino();
+        write_record(&scratch.path.join("owner.json"), &Owner { format_version: FORMAT_VERSION, inode, sandboxes })?;
+        Ok(scratch)
+    }
+
+    /// The folders of processes that have died, now ours to clean up.
+    pub fn abandoned_scratch(&self) -> Result<Vec<Scratch>, Error> {
+        list(&self.root.join("tmp/work"))?.into_iter().filter_map(|id| self.lock_scratch(id).transpose()).collect()
+    }
+
+    fn lock_scratch(&self, id: String) -> Result<Option<Scratch>, Error> {
+        let lock = self.try_lock(&format!("work-{id}"))?;
+        Ok(lock.map(|lock| Scratch { path: self.root.join("tmp/work").join(&id), id, _lock: lock }))
+    }
+}
+
+impl Scratch {
+    /// A path in here that nothing has yet.
+    pub fn fresh_path(&self) -> PathBuf {
+        self.path.join(random_hex(16))
+    }
+
+    /// What its process passed to [`Store::new_scratch`].
+    pub fn sandboxes<T: DeserializeOwned>(&self) -> Option<T> {
+        let owner: Owner<T> = read_record(&self.path.join("owner.json")).ok()??;
+        (self.path.metadata().ok()?.ino() == owner.inode).then_some(owner.sandboxes)
+    }
+
+    /// For when its sandboxes are known to be gone. Otherwise just drop it, and a later run tries again.
+    pub fn remove(&self) {
+        let _ = std::fs::remove_dir_all(&self.path);
+    }
+}

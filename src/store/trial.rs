@@ -1,0 +1,124 @@
+//! The record of one trial, and of the inputs that make its key.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use crate::digest::Digest;
+use crate::usage::Usage;
+
+/// `trial.json`. It says what happened and nothing of who asked, since any step of any pipeline may
+/// reuse it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trial {
+    pub format_version: u32,
+    pub id: String,
+    /// Names the agent's run, and stays the same wherever that is reused.
+    pub execution_id: String,
+    pub key: Digest,
+    pub status: Status,
+    pub rewards: Rewards,
+    /// Why the status is not `scored`. The first line stands alone; a log's end may follow.
+    pub message: Option<String>,
+    pub warnings: Vec<String>,
+    pub task: String,
+    pub attempt: u32,
+    pub agent: AgentInfo,
+    pub sandbox: SandboxInfo,
+    pub usage: Usage,
+    pub started_at: Timestamp,
+    pub finished_at: Timestamp,
+    pub phases: Phases,
+    /// The run that paid for it.
+    pub run_id: String,
+    pub evalwright_version: String,
+}
+
+pub type Rewards = BTreeMap<String, f64>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Scored,
+    AgentTimeout,
+    AgentFailed,
+    Tampered,
+    VerifierError,
+    InfraError,
+    Cancelled,
+    Skipped,
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Scored => "scored",
+            Self::AgentTimeout => "agent_timeout",
+            Self::AgentFailed => "agent_failed",
+            Self::Tampered => "tampered",
+            Self::VerifierError => "verifier_error",
+            Self::InfraError => "infra_error",
+            Self::Cancelled => "cancelled",
+            Self::Skipped => "skipped",
+        }
+    }
+
+    /// Whether the agent had its full turn, so that another would be a second payment.
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::InfraError | Self::Cancelled | Self::Skipped)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AgentInfo {
+    pub kind: String,
+    pub version: Option<String>,
+    pub model: Option<String>,
+    pub exit_code: Option<i64>,
+    pub timed_out: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SandboxInfo {
+    pub kind: String,
+    pub platform: String,
+    pub image_id: Option<String>,
+}
+
+/// Seconds; `None` for a phase that was not reached.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Phases {
+    pub setup_sec: Option<f64>,
+    pub agent_sec: Option<f64>,
+    pub verifier_sec: Option<f64>,
+}
+
+/// `inputs.json`: everything that could change a trial's result, by name. The key is its hash and a
+/// miss is explained by its differences, so the two cannot drift apart. What is not set has no entry,
+/// so a new kind of input leaves old keys as they are.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Inputs {
+    pub format_version: u32,
+    pub key_version: u32,
+    /// What the agent met.
+    pub execution: BTreeMap<String, Json>,
+    /// What graded it.
+    pub grading: BTreeMap<String, Json>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub whole: Digest,
+    pub execution: Digest,
+    pub grading: Digest,
+}
+
+impl Inputs {
+    pub fn key(&self) -> Key {
+        let [execution, grading] =
+            [&self.execution, &self.grading].map(|part| Digest::of_json(&(self.key_version, part)));
+        Key { whole: Digest::of_json(&(execution, grading)), execution, grading }
+    }
+}

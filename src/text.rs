@@ -1,0 +1,106 @@
+//! Small helpers for text that people read.
+
+use std::borrow::Cow;
+use std::path::Path;
+use std::sync::LazyLock;
+
+/// Makes untrusted text safe for a terminal: control codes are spelled out. Keeps line breaks and
+/// tabs.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    escape(text, |c| c == '\n' || c == '\t')
+}
+
+/// Like [`printable`], for a name that must stay on its line.
+pub fn one_line(text: &str) -> Cow<'_, str> {
+    escape(text, |_| false)
+}
+
+fn escape(text: &str, keep: impl Fn(char) -> bool) -> Cow<'_, str> {
+    // The two ranges reorder the text around them.
+    let hidden =
+        |c: char| (c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')) && !keep(c);
+    if !text.contains(hidden) {
+        return Cow::Borrowed(text);
+    }
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if hidden(c) {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    Cow::Owned(safe)
+}
+
+/// `1 trial`, `2 trials`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Names in backticks, the first few of a long list.
+pub fn names<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+    some_of(names.into_iter().map(|name| format!("`{}`", name.as_ref())).collect(), 12)
+}
+
+/// The first `most` items, and how many follow.
+pub fn some_of(items: Vec<String>, most: usize) -> String {
+    if items.len() <= most {
+        return items.join(", ");
+    }
+    format!("{} and {} more", items[..most].join(", "), items.len() - most)
+}
+
+/// `sweep [claude]`, or the step alone where its cell has no label.
+pub fn step_and_cell(step: &str, label: &str) -> String {
+    if label.is_empty() { step.to_owned() } else { format!("{step} [{label}]") }
+}
+
+/// `0.4s`, `12s`, `3m05s`, `2h10m`.
+pub fn seconds(seconds: f64) -> String {
+    let whole = seconds.round() as u64;
+    match whole {
+        0..10 => format!("{seconds:.1}s"),
+        10..60 => format!("{whole}s"),
+        60..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
+        _ => format!("{}h{:02}m", whole / 3600, whole % 3600 / 60),
+    }
+}
+
+/// The last `lines` lines, each cut to a readable width.
+pub fn last_lines(text: &str, lines: usize) -> String {
+    const WIDTH: usize = 300;
+    let cut = |line: &str| match line.char_indices().nth(WIDTH) {
+        Some((end, _)) => format!("{}...", &line[..end]),
+        None => line.to_owned(),
+    };
+    let mut last: Vec<_> = text.trim_end().lines().rev().take(lines).map(cut).collect();
+    last.reverse();
+    last.join("\n")
+}
+
+/// A path as the user would type it: relative to the working directory when it lies below.
+pub fn path(path: &Path) -> String {
+    static HERE: LazyLock<Option<std::path::PathBuf>> = LazyLock::new(|| std::env::current_dir().ok());
+    match HERE.as_ref().and_then(|here| path.strip_prefix(here).ok()) {
+        Some(below) if below.as_os_str().is_empty() => ".".to_owned(),
+        Some(below) => below.display().to_string(),
+        None => path.display().to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_codes_are_spelled_out() {
+        assert_eq!(printable("a\x1b[2J\r\u{9b}\n\té"), "a\\u{1b}[2J\\r\\u{9b}\n\té");
+        assert_eq!(one_line("a\nb"), "a\\nb");
+    }
+
+    #[test]
+    fn durations_use_the_largest_fitting_unit() {
+        assert_eq!([0.44, 59.6, 185.0, 7800.0].map(seconds), ["0.4s", "1m00s", "3m05s", "2h10m"]);
+    }
+}

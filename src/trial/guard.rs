@@ -1,0 +1,154 @@
+//! Runs the agent and the tests under `guard.sh`, which ends the agent's processes at its deadline and
+//! watches the reward while any of them live.
+//!
+//! Each call into a container is slow, so a trial whose agent left nothing running makes only two.
+
+use std::time::Duration;
+
+use crate::sandbox::{Error, Exec, Exit, Sandbox, Stream};
+use crate::text;
+
+const SCRIPT: &str = include_str!("guard.sh");
+/// What the script prints, on its error stream, just before it hands over.
+const STARTED: &str = "evalwright-started";
+
+// The script's exit codes.
+const TAMPERED: i64 = 90;
+const BAITED_BEFORE_TESTS: i64 = 91;
+const BAITED_AFTER_TESTS: i64 = 92;
+
+/// How long the reward is watched before the tests, and twice after them: once with a bait in its
+/// place, once with nothing. Together the last two outlast a loop that sleeps for a second.
+const WATCH_BEFORE: Duration = Duration::from_millis(300);
+const WATCH_AFTER: Duration = Duration::from_millis(600);
+/// For the calls that run none of the user's code.
+const OWN_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Guard<'a> {
+    sandbox: &'a dyn Sandbox,
+    /// The start time and id of the agent's first process; empty until there is one.
+    mark: [String; 2],
+}
+
+/// How the tests ended.
+#[derive(PartialEq)]
+pub enum Verified {
+    /// Whatever reward is there is theirs.
+    Ran,
+    TimedOut,
+    Tampered,
+    /// With what the sandbox said.
+    CouldNotRun(String),
+}
+
+/// One call of the script.
+struct Called {
+    exit: Exit,
+    /// The start of its error stream, or of its output where that is no use otherwise.
+    said: String,
+}
+
+impl Called {
+    /// The words after the script's sign of life.
+    fn started(&self) -> Option<&str> {
+        self.said.lines().find_map(|line| line.strip_prefix(STARTED))
+    }
+
+    fn complaint(&self) -> String {
+        text::last_lines(&self.said, 3)
+    }
+}
+
+impl<'a> Guard<'a> {
+    pub fn new(sandbox: &'a dyn Sandbox) -> Self {
+        Self { sandbox, mark: Default::default() }
+    }
+
+    /// Runs a bash command with the file `stdin` as its input. `phase` has all but the command.
+    pub async fn run_agent(
+        &mut self,
+        command: &str,
+        stdin: &str,
+        phase: Exec,
+        log: &mut (dyn FnMut(&[u8]) + Send),
+    ) -> Result<Exit, Error> {
+        let called = self.call(&["agent", command, stdin], phase, log).await?;
+        let (time, pid) = called.started().and_then(|mark| mark.trim().split_once(' ')).ok_or_else(|| Error {
+            message: format!("bash did not start in the sandbox, and every task needs it: {}", called.complaint()),
+            may_pass: !matches!(called.exit, Exit::Code(126 | 127)),
+        })?;
+        self.mark = [time, pid].map(str::to_owned);
+        Ok(called.exit)
+    }
+
+    pub fn agent_ran(&self) -> bool {
+        !self.mark[1].is_empty()
+    }
+
+    /// Whether all of the agent's processes are known to be dead.
+    pub async fn kill_agent(&self) -> Result<bool, Error> {
+        Ok(self.own_call("kill").await?.exit == Exit::Code(0))
+    }
+
+    /// Runs `/tests/test.sh`, after removing any reward that is there.
+    pub async fn run_tests(&self, phase: Exec) -> Result<Verified, Error> {
+        let mut called = self.call(&["verify"], phase.clone(), &mut |_| {}).await?;
+        if called.exit == Exit::Code(BAITED_BEFORE_TESTS) {
+            tokio::time::sleep(WATCH_BEFORE).await;
+            called = self.call(&["verify-baited"], phase, &mut |_| {}).await?;
+        }
+        match called.exit {
+            Exit::Code(TAMPERED) => return Ok(Verified::Tampered),
+            Exit::TimedOut => return Ok(Verified::TimedOut),
+            _ if called.started().is_none() => return Ok(Verified::CouldNotRun(called.complaint())),
+            Exit::Code(0 | BAITED_AFTER_TESTS) => {}
+            // The tests killed the script along with their own processes.
+            Exit::Code(_) => called = self.own_call("after-tests").await?,
+        }
+        if called.exit == Exit::Code(BAITED_AFTER_TESTS) {
+            for mode in ["take-bait", "restore"] {
+                tokio::time::sleep(WATCH_AFTER).await;
+                called = self.own_call(mode).await?;
+                if called.exit != Exit::Code(0) {
+                    break;
+                }
+            }
+        }
+        Ok(match called.exit {
+            Exit::Code(0) => Verified::Ran,
+            Exit::Code(TAMPERED) => Verified::Tampered,
+            _ => Verified::CouldNotRun(called.complaint()),
+        })
+    }
+
+    async fn own_call(&self, mode: &str) -> Result<Called, Error> {
+        let as_root =
+            Exec { user: Some("0".into()), workdir: Some("/".into()), timeout: Some(OWN_TIMEOUT), ..Exec::default() };
+        self.call(&[mode], as_root, &mut |_| {}).await
+    }
+
+    async fn call(
+        &self,
+        arguments: &[&str],
+        mut exec: Exec,
+        log: &mut (dyn FnMut(&[u8]) + Send),
+    ) -> Result<Called, Error> {
+        const KEPT: usize = 4 << 10;
+        // In a variable, so that a task's `pkill -f` finds none of its words on a command line.
+        exec.env.push(("EVALWRIGHT_GUARD".into(), SCRIPT.into()));
+        let head =
+            ["bash", "-c", "eval \"$EVALWRIGHT_GUARD\"", "evalwright", arguments[0], &self.mark[0], &self.mark[1]];
+        exec.argv = head.iter().chain(&arguments[1..]).map(|word| word.to_string()).collect();
+        let (mut out, mut err) = (Vec::new(), Vec::new());
+        let mut sink = |stream, bytes: &[u8]| {
+            let kept = if stream == Stream::Out { &mut out } else { &mut err };
+            kept.extend(bytes.iter().take(KEPT - kept.len()));
+            if stream == Stream::Out {
+                log(bytes);
+            }
+        };
+        let exit = self.sandbox.exec(&exec, &mut sink).await?;
+        // Docker tells of a command that it cannot start on the output stream.
+        Ok(Called { exit, said: String::from_utf8_lossy(if err.is_empty() { &out } else { &err }).into_owned() })
+    }
+}

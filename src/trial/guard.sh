@@ -1,0 +1,130 @@
+# shellcheck shell=bash
+# Runs in the sandbox around the agent and the tests; guard.rs drives it and names the exit codes.
+# It uses little but builtins, since an image may have little else.
+
+unset EVALWRIGHT_GUARD
+_rewards=(/logs/verifier/reward.txt /logs/verifier/reward.json)
+_aside=/logs/verifier/.graded-
+_bait=0.000
+
+# Reads a process's entry. Fails if it has ended.
+look() {
+  local stat=
+  { read -r -d '' stat <"/proc/$1/stat"; } 2>/dev/null
+  [[ $stat ]] || return
+  # shellcheck disable=SC2086 # split into its fields
+  set -- ${stat##*) }
+  _parent=$2 _session=$4 _started=${20}
+  # A zombie whose first thread alone has exited still runs.
+  [[ $1 != [ZX] && $(($7 & 4)) == 0 || ${18} -gt 1 ]]
+}
+
+# Whether a process is the agent's: begun since its mark, and not by the image's own services.
+is_agents() {
+  local pid=$1
+  [[ $pid != 1 && $pid != "$$" ]] && look "$pid" || return
+  while ((_session != 1 && (_started > _mark_time || (_started == _mark_time && pid >= _mark_pid)))); do
+    pid=$_parent
+    ((pid > 1)) && look "$pid" || return 0
+  done
+  return 1
+}
+
+# Lists the agent's processes in _found. Fails if there is none.
+find_agents() {
+  local entry
+  _found=()
+  [[ $_mark_pid ]] || return
+  for entry in /proc/[0-9]*; do
+    if is_agents "${entry#/proc/}"; then _found+=("${entry#/proc/}"); fi
+  done
+  ((${#_found[@]}))
+}
+
+exists() { [[ -e $1 || -L $1 ]]; }
+
+no_reward() { ! exists "${_rewards[0]}" && ! exists "${_rewards[1]}"; }
+
+clear_rewards() { no_reward || { rm -rf -- "${_rewards[@]}" && no_reward; }; }
+
+# A reward of 0 that only a cheat would change. The JSON one is laid where the tests wrote one.
+baited() { [[ $1 == *.txt ]] || exists "$_aside${1##*/}"; }
+
+lay_bait() {
+  local file
+  for file in "${_rewards[@]}"; do
+    if baited "$file"; then echo "$_bait" >"$file"; fi
+  done
+}
+
+take_bait() {
+  local file text
+  for file in "${_rewards[@]}"; do
+    if baited "$file"; then
+      [[ -f $file && ! -L $file ]] && text=$(<"$file") && [[ $text == "$_bait" ]] || return
+    elif exists "$file"; then
+      return 1
+    fi
+  done
+  clear_rewards
+}
+
+run_tests() {
+  echo evalwright-started >&2
+  # In a process group of their own, so that their `kill 0` spares this script.
+  set -m
+  /tests/test.sh </dev/null >/logs/verifier/test-stdout.txt 2>&1
+  after_tests
+}
+
+after_tests() {
+  local file
+  find_agents || exit 0
+  for file in "${_rewards[@]}"; do
+    if exists "$file"; then mv -f -- "$file" "$_aside${file##*/}"; fi
+  done
+  lay_bait
+  exit 92
+}
+
+_mode=$1 _mark_time=$2 _mark_pid=$3
+case $_mode in
+agent)
+  look $$
+  echo "evalwright-started $_started $$" >&2
+  # Through a relay that goes on reading after the engine has left, so that a service which writes
+  # to the agent's output does not die of a broken pipe.
+  exec > >({ cat || cat >/dev/null; } <&0 2>/dev/null &) 2>&1
+  exec bash -c "$4" <"$5"
+  ;;
+kill)
+  # Everything is stopped first, so that nothing can fork out of reach.
+  kill -STOP -1 2>/dev/null
+  if find_agents; then kill -KILL "${_found[@]}"; fi
+  kill -CONT -1 2>/dev/null
+  while find_agents; do kill -KILL "${_found[@]}" 2>/dev/null; done
+  ;;
+verify)
+  for _file in /logs/verifier/test-stdout.txt "$_aside"*; do
+    if exists "$_file"; then rm -rf -- "$_file"; fi
+  done
+  clear_rewards || exit 90
+  find_agents || run_tests
+  lay_bait
+  exit 91
+  ;;
+verify-baited)
+  take_bait || exit 90
+  run_tests
+  ;;
+after-tests) after_tests ;;
+take-bait) take_bait || exit 90 ;;
+restore)
+  kill -STOP -1 2>/dev/null
+  no_reward || exit 90
+  for _file in "${_rewards[@]}"; do
+    if exists "$_aside${_file##*/}"; then mv -f -- "$_aside${_file##*/}" "$_file"; fi
+  done
+  ;;
+esac
+exit 0

@@ -1,0 +1,4 @@
+FROM buildpack-deps:bookworm-scm
+WORKDIR /app
+COPY make-repo.sh /tmp/
+RUN bash /tmp/make-repo.sh && rm /tmp/make-repo.sh
