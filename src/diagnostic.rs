@@ -105,6 +105,9 @@ enum Place {
     Span(Span),
 }
 
+/// A file, and an offset in it.
+type Order = (Option<PathBuf>, Option<usize>);
+
 #[derive(Clone, Debug)]
 pub struct Diagnostic {
     pub severity: Severity,
@@ -188,7 +191,7 @@ impl Diagnostic {
         }
     }
 
-    fn order(&self) -> (Option<PathBuf>, Option<usize>) {
+    fn order(&self) -> Order {
         (self.file().map(Path::to_owned), self.span().map(|span| span.range.start))
     }
 }
@@ -225,7 +228,7 @@ pub fn nearest<'a, T: AsRef<str>>(name: &str, known: &'a [T]) -> Option<&'a str>
 #[derive(Default, Debug)]
 pub struct Diagnostics {
     list: Vec<Diagnostic>,
-    seen: HashSet<((Option<PathBuf>, Option<usize>), String)>,
+    seen: HashSet<(Order, String)>,
 }
 
 impl Diagnostics {

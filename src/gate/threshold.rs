@@ -18,9 +18,9 @@ pub fn judge(gate: &str, rule: &Threshold, rows: &[&Row]) -> Option<GateResult> 
     let (status, verdict, message) = match complete {
         None => {
             let lacking = match metric {
-                Metric::Cost => "a score or a known cost",
-                Metric::PassAt(2..) => "a score, or belong to a task with too few",
-                _ => "a score",
+                Metric::Cost => "no score or no known cost",
+                Metric::PassAt(2..) => "too few scores of the task",
+                _ => "no score",
             };
             let allowed = if figure.value.is_some() {
                 format!(", and `max_missing` is {}", rule.max_missing)
@@ -30,7 +30,7 @@ pub fn judge(gate: &str, rule: &Threshold, rows: &[&Row]) -> Option<GateResult> 
             (
                 Outcome::Incomplete,
                 "incomplete",
-                format!("{metric}: {missing} of {} lack {lacking}{allowed}", text::count(total, "trial")),
+                format!("{metric}: {lacking} for {missing} of {}{allowed}", text::count(total, "trial")),
             )
         }
         Some(value) => {

@@ -23,6 +23,8 @@ const BUILT_IN_AGENTS: [(&str, AgentKind); 2] = [("oracle", AgentKind::Oracle), 
 const BUILT_IN_SANDBOXES: [(&str, SandboxKind); 3] =
     [("docker", SandboxKind::Docker), ("local", SandboxKind::Local), ("auto", SandboxKind::Auto)];
 
+type Tasks = Arc<[Arc<Task>]>;
+
 pub struct Entries<'a> {
     manifest: &'a Manifest,
     pub depth: Depth,
@@ -33,7 +35,7 @@ pub struct Entries<'a> {
     pub placement: Placement,
     loader: &'a mut Loader,
     /// By folder and rendered entry, since many cells share one.
-    datasets: HashMap<(PathBuf, String), Option<Arc<[Arc<Task>]>>>,
+    datasets: HashMap<(PathBuf, String), Option<Tasks>>,
     files: HashMap<PathBuf, Arc<Tree>>,
     used: HashSet<(&'static str, String)>,
 }
@@ -72,11 +74,11 @@ impl<'a> Entries<'a> {
     }
 
     /// The entry that `name` names in `section`, or else what `built_in` has under that name.
-    fn find<T: DeserializeOwned, K: Copy>(
+    fn find<T: DeserializeOwned>(
         &mut self,
         section: &'static str,
         name: &Node,
-        (built_in, make): (&[(&str, K)], fn(K) -> T),
+        built_in: Vec<(&'static str, T)>,
         scope: &Scope,
         diagnostics: &mut Diagnostics,
     ) -> Option<Entry<T>> {
@@ -87,32 +89,33 @@ impl<'a> Entries<'a> {
             let (spec, node) = manifest::read(&field.value, &[section, text], scope, diagnostics);
             return Some(Entry { spec: spec?, node });
         }
-        if let Some((_, kind)) = built_in.iter().find(|(known, _)| *known == text) {
-            return Some(Entry { spec: make(*kind), node: name.clone() });
+        let known: Vec<_> =
+            entries.keys().map(String::as_str).chain(built_in.iter().map(|(known, _)| *known)).collect();
+        if let Some((_, spec)) = built_in.into_iter().find(|(known, _)| *known == text) {
+            return Some(Entry { spec, node: name.clone() });
         }
-        let known = entries.keys().map(String::as_str).chain(built_in.iter().map(|(known, _)| *known));
         let error = Diagnostic::error(format!("unknown {noun} `{text}`")).at(&name.span);
         diagnostics.push(error.hint(format!("add it under `{section}`")).suggest(text, known));
         None
     }
 
     /// Only the sound tasks, where others have errors.
-    pub fn dataset(&mut self, name: &Node, scope: &Scope, diagnostics: &mut Diagnostics) -> Option<Arc<[Arc<Task>]>> {
-        let Entry::<spec::Dataset> { spec, node } =
-            self.find("datasets", name, (&[], |()| unreachable!()), scope, diagnostics)?;
+    pub fn dataset(&mut self, name: &Node, scope: &Scope, diagnostics: &mut Diagnostics) -> Option<Tasks> {
+        let Entry::<spec::Dataset> { spec, node } = self.find("datasets", name, Vec::new(), scope, diagnostics)?;
         let span = node.span_of("path");
         let path = span.folder().join(spec.path?);
         let identity = (path.clone(), node.to_json(Scalar::faithful).to_string());
         if let Some(known) = self.datasets.get(&identity) {
             return known.clone();
         }
-        let mut patterns = |key| -> Vec<Pattern> {
+        let [include, exclude] = ["include", "exclude"].map(|key| -> Option<Vec<Pattern>> {
             let items = node.get(key).map_or(&[][..], Node::one_or_many);
-            items.iter().filter_map(|item| diagnostics.keep(Pattern::new(item.text()?, &item.span))).collect()
-        };
+            items.iter().map(|item| diagnostics.keep(Pattern::new(item.text()?, &item.span))).collect()
+        });
+        let (include, exclude) = (include?, exclude?);
         let filter = Filter {
-            include: spec.include.map(|_| patterns("include")),
-            exclude: patterns("exclude"),
+            include: spec.include.map(|_| include),
+            exclude,
             sample: spec.sample.map(|count| (count as usize, spec.seed.unwrap_or(0))),
             limit: spec.limit.map(|limit| limit as usize),
         };
@@ -130,8 +133,9 @@ impl<'a> Entries<'a> {
         scope: &Scope,
         diagnostics: &mut Diagnostics,
     ) -> Option<(Agent, Pool)> {
-        let built_in = |kind| spec::Agent { kind: Some(kind), ..spec::Agent::default() };
-        let Entry { spec, node } = self.find("agents", name, (&BUILT_IN_AGENTS, built_in), scope, diagnostics)?;
+        let built_in =
+            BUILT_IN_AGENTS.map(|(name, kind)| (name, spec::Agent { kind: Some(kind), ..spec::Agent::default() }));
+        let Entry { spec, node } = self.find("agents", name, built_in.into(), scope, diagnostics)?;
         let kind = match spec.kind.unwrap_or(AgentKind::Command) {
             AgentKind::Command => {
                 let files = spec.files.map(|path| self.agent_files(&path, &node, diagnostics));
@@ -182,8 +186,9 @@ impl<'a> Entries<'a> {
     }
 
     pub fn sandbox(&mut self, name: &Node, scope: &Scope, diagnostics: &mut Diagnostics) -> Option<(Choice, Pool)> {
-        let built_in = |kind| spec::Sandbox { kind: Some(kind), ..spec::Sandbox::default() };
-        let Entry { spec, node } = self.find("sandboxes", name, (&BUILT_IN_SANDBOXES, built_in), scope, diagnostics)?;
+        let built_in = BUILT_IN_SANDBOXES
+            .map(|(name, kind)| (name, spec::Sandbox { kind: Some(kind), ..spec::Sandbox::default() }));
+        let Entry { spec, node } = self.find("sandboxes", name, built_in.into(), scope, diagnostics)?;
         if spec.platform.as_ref().is_some_and(|platform| platform.strip_prefix("linux/").is_none_or(str::is_empty)) {
             diagnostics.push(Diagnostic::error("`platform` must be like `linux/amd64`").at(node.span_of("platform")));
         }

@@ -201,7 +201,7 @@ impl<'a> Ledger<'a> {
             (Some(reason), _) => self.end_cell(id.0, id.1, Outcome::Skipped, reason),
             (None, 0) => self.end_cell(id.0, id.1, Outcome::Passed, None),
             (None, missing) => {
-                let message = format!("{missing} of {} lack a score", text::count(rows.len(), "trial"));
+                let message = format!("no score for {missing} of {}", text::count(rows.len(), "trial"));
                 self.end_cell(id.0, id.1, Outcome::Incomplete, Some(message));
             }
         }

@@ -1,1 +1,21 @@
+//! Tests of the real binary, in real sandboxes. One file for each behaviour.
 
+#[macro_use]
+mod support;
+
+mod bad_input;
+mod cache;
+mod commands;
+mod docker;
+mod examples;
+mod files;
+mod gates;
+mod isolation;
+mod lifecycle;
+mod local;
+mod recovery;
+mod rewards;
+mod scheduling;
+mod secrets;
+mod steps;
+mod templates;

@@ -20,9 +20,12 @@ use crate::tree::Tree;
 /// How much of a build's output is held for its error message.
 const LOG_TAIL: usize = 16 << 10;
 
-/// By name: the image, or an error that will not pass, so that a broken Dockerfile is built once too.
+/// An image, or an error that will not pass, so that a broken Dockerfile is built once too.
+type Slot = OnceCell<Result<Image, Error>>;
+
+/// By name.
 #[derive(Default)]
-pub struct Images(Mutex<HashMap<String, Arc<OnceCell<Result<Image, Error>>>>>);
+pub struct Images(Mutex<HashMap<String, Arc<Slot>>>);
 
 impl Images {
     pub async fn get(
@@ -108,7 +111,7 @@ async fn build(api: &bollard::Docker, name: &str, context: &Arc<Tree>, platform:
             }
             Err(error @ (ApiError::DockerStreamError { .. } | ApiError::DockerResponseServerError { .. })) => {
                 let message = format!("the image did not build: {}\n{}", cause(&error), text::last_lines(&log, 15));
-                return Err(Error { may_pass: blames_the_network(&message), message: message.trim_end().to_owned() });
+                return Err(Error { may_pass: may_pass(&message), message: message.trim_end().to_owned() });
             }
             Err(error) => return Err(failure("build the image", error)),
         }
@@ -117,8 +120,10 @@ async fn build(api: &bollard::Docker, name: &str, context: &Arc<Tree>, platform:
 }
 
 /// A build that failed on a download may pass next time. Any other will fail again.
-fn blames_the_network(message: &str) -> bool {
-    const SIGNS: [&str; 12] = [
+fn may_pass(message: &str) -> bool {
+    const SIGNS: [&str; 13] = [
+        // The classic builder's own fault, after a `COPY` that changes nothing.
+        "layer does not exist",
         "timeout",
         "timed out",
         "temporary failure",

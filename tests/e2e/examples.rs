@@ -1,0 +1,74 @@
+//! The tasks and pipelines that ship with the project.
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+use crate::support::*;
+
+on_both!(the_quickstart_passes_and_then_costs_nothing);
+
+/// A copy of the examples. For Docker, each task starts from the tests' own image.
+fn checkout(sandbox: Sandbox) -> Project {
+    let project = Project::new(sandbox);
+    for file in ["tasks", "pipelines"].iter().flat_map(|folder| files_below(&Path::new(REPOSITORY).join(folder))) {
+        let mut text = std::fs::read_to_string(&file).unwrap();
+        if sandbox == Sandbox::Docker && file.ends_with("Dockerfile") {
+            text = format!("FROM {}\n{}", sandbox.image(), text.split_once('\n').unwrap().1);
+        }
+        project.write(file.strip_prefix(REPOSITORY).unwrap().to_str().unwrap(), text);
+    }
+    project
+}
+
+fn the_quickstart_passes_and_then_costs_nothing(sandbox: Sandbox) {
+    let mut project = checkout(sandbox);
+    match sandbox {
+        Sandbox::Local => project.cut_docker(),
+        Sandbox::Docker => _ = project.replace("pipelines/quickstart.yaml", "sandbox: auto", "sandbox: docker"),
+    }
+    let first = project.run("pipelines/quickstart.yaml", 0);
+    assert_eq!(column(&first["cells"], "mean"), json!([1.0, 0.0, 0.5]));
+    assert_eq!(spent(&project.run("pipelines/quickstart.yaml --var bar=0.9", 1)), [0, 36]);
+}
+
+#[test]
+fn the_quickstart_needs_no_root() {
+    let mut project = checkout(need!(rig::local()));
+    project.cut_docker();
+    let mut command = project.prepare(BINARY);
+    if rustix::process::geteuid().is_root() {
+        let top = project.root.parent().unwrap();
+        std::fs::copy(BINARY, top.join("evalwright")).unwrap();
+        rig::output_of("chown", &["-R", "4321:4321", top.to_str().unwrap()]);
+        command = project.prepare(top.join("evalwright"));
+        command.uid(4321).gid(4321).env("HOME", top);
+    }
+    let output: Output = command.args(["run", "pipelines/quickstart.yaml"]).output().unwrap().into();
+    if output.stderr.contains("apparmor_restrict_unprivileged_userns") {
+        return rig::skip("AppArmor allows user namespaces to root alone");
+    }
+    output.exits(0).prints("36 executed");
+}
+
+#[test]
+fn the_oracle_solves_the_other_tasks_and_nop_does_not() {
+    need!(rig::program("git").and(rig::program("python3")));
+    let project = checkout(need!(rig::docker()));
+    project.pipeline("steps:\n  main:\n    matrix: {agent: [oracle, nop]}\n    eval: {dataset: all}\n");
+    project.replace(
+        "evalwright.yaml",
+        "path: tasks",
+        "path: tasks, include: [repair-git-history, fix-interval-merge, serve-status-page]",
+    );
+    assert_eq!(column(&project.run("", 0)["trials"], "score"), json!([1.0, 1.0, 1.0, 0.0, 0.0, 0.0]));
+}
+
+#[test]
+fn every_example_checks_without_a_warning() {
+    let project = checkout(Sandbox::Local);
+    let pipelines = files_below(&project.path("pipelines"))
+        .into_iter()
+        .filter(|path| path.extension().is_some_and(|kind| kind == "yaml"));
+    let output: Output = project.prepare(BINARY).args(["check", "tasks"]).args(pipelines).output().unwrap().into();
+    output.exits(0).prints("9 tasks: 0 errors, 0 warnings");
+}

@@ -1,0 +1,175 @@
+//! Kills and interrupts lose nothing and leave nothing.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+on_both!(
+    kills_lose_and_repeat_no_finished_trial,
+    signals_clean_up_at_once,
+    a_dead_runs_sandboxes_go_and_a_live_runs_stay
+);
+
+fn texts(items: &[Json], field: &str) -> BTreeSet<String> {
+    items.iter().map(|item| item[field].as_str().unwrap().to_owned()).collect()
+}
+
+fn latest_run_id(project: &Project) -> String {
+    project.call("show latest --format json").exits(0).json()["run_id"].as_str().unwrap().to_owned()
+}
+
+/// A word for an agent's command line that no other process has.
+fn marker(project: &Project, name: &str) -> String {
+    format!("{name}-{}", project.root.parent().unwrap().file_name().unwrap().display())
+}
+
+/// The containers of a run, or the processes of its local sandboxes that bear `marker`.
+fn leftovers(project: &Project, run_id: &str, marker: &str) -> usize {
+    if project.sandbox == Sandbox::Docker {
+        return rig::containers(run_id).len();
+    }
+    let command_lines = std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|process| std::fs::read(process.path().join("cmdline")).ok());
+    command_lines.filter(|line| line.starts_with(marker.as_bytes())).count()
+}
+
+fn kills_lose_and_repeat_no_finished_trial(sandbox: Sandbox) {
+    const TASKS: usize = 10;
+    for (flags, cache) in [("", "true"), ("--refresh", "true"), ("", "false")] {
+        let project = Project::new(sandbox);
+        (0..TASKS).for_each(|number| _ = project.task(&format!("t{number}")));
+        project.agent("sleep 0.1; echo 42 >answer").replace(
+            "evalwright.yaml",
+            "agent: mine",
+            &format!("agent: mine, cache: {cache}"),
+        );
+        // A step that holds the run open, so that no kill comes too late.
+        project.append(
+            "evalwright.yaml",
+            "  hold:\n    run: until [ -e go ] || [ ! -e evalwright.yaml ]; do sleep 0.05; done\n",
+        );
+        let command = format!("run --format json --n-concurrent 2 {flags}");
+
+        for (kill, delay) in [0, 15, 40, 90, 170, 290].into_iter().enumerate() {
+            let before = project.stored_trials().len();
+            let running = project.spawn(&command);
+            if kill % 2 == 1 {
+                wait_until("a trial ends", || project.stored_trials().len() > before.min(TASKS - 1));
+            }
+            std::thread::sleep(Duration::from_millis(delay));
+            running.kill();
+        }
+        let finished = project.stored_trials();
+        let run = project.write("go", "").call(&command).exits(0).json();
+        assert_eq!(spent(&run), [TASKS - finished.len(), finished.len()].map(|count| count as u64), "{flags} {cache}");
+        assert!(texts(run["trials"].as_array().unwrap(), "id").is_superset(&texts(&finished, "id")));
+        assert_eq!(project.stored_trials().len(), TASKS);
+        assert_eq!(column(&run["trials"], "score"), json!(vec![1.0; TASKS]));
+        assert_eq!(column(&project.call("runs --format json").json()["runs"], "run_id"), json!([run["run_id"]]));
+        assert_eq!(files_below(&project.path(".evalwright/tmp/work")), [""; 0].map(std::path::PathBuf::from));
+        assert_eq!(leftovers(&project, run["run_id"].as_str().unwrap(), "no such process"), 0);
+    }
+}
+
+fn signals_clean_up_at_once(sandbox: Sandbox) {
+    for signal in [Signal::INT, Signal::TERM] {
+        let project = Project::new(sandbox);
+        let marker = marker(&project, "agent");
+        project.task("a-quick").task("b").task("c").task("d");
+        project.agent(&format!(
+            "grep -q quick && exit; trap '' TERM INT; exec -a {marker} bash -c 'echo waiting; sleep 600; :'"
+        ));
+        project.append(
+            "evalwright.yaml",
+            "  host:\n    run: trap '' TERM; echo $$ >pid; sleep 600\n  later:\n    needs: main\n    run: touch ran\n",
+        );
+        let running = project.spawn("run --format json --n-concurrent 2");
+        wait_until("two agents hang", || project.agents_saying("waiting") == 2 && project.path("pid").exists());
+        let run_id = latest_run_id(&project);
+        assert_eq!(leftovers(&project, &run_id, &marker), 2);
+        project.call("runs").prints("running");
+
+        let sent = Instant::now();
+        running.signal(signal);
+        let run = running.wait().exits(130).json();
+        assert!(sent.elapsed() < Duration::from_secs(10), "Docker's grace period was waited out");
+        assert_eq!(leftovers(&project, &run_id, &marker), 0);
+        assert_eq!(column(&run["trials"], "status"), json!(["scored", "cancelled", "cancelled", "cancelled"]));
+        assert_eq!(run["status"], "incomplete");
+        assert!(!project.path("ran").exists());
+        assert!(!rig::succeeds("sh", &["-c", "grep -v ') Z' /proc/$0/stat", project.read("pid").trim()]));
+        assert_eq!(project.plan("")["continues"], run_id.as_str());
+        assert_eq!(project.plan("--restart")["continues"], json!(null));
+    }
+}
+
+fn a_dead_runs_sandboxes_go_and_a_live_runs_stay(sandbox: Sandbox) {
+    let project = Project::new(sandbox);
+    project.task("a").pipeline(
+        "vars: {name: quick}
+agents:
+  mine:
+    command: test {{ vars.name }} = quick || exec -a {{ vars.name }} bash -c 'echo waiting; sleep 600; :'
+steps:
+  main:
+    eval: {dataset: all, agent: mine, sandbox: BOX}
+",
+    );
+    let mut started = 0;
+    let [(live, live_id, live_marker), (dead, dead_id, dead_marker)] = ["live", "dead"].map(|name| {
+        let marker = marker(&project, name);
+        let running = project.spawn(&format!("run --var name={marker}"));
+        started += 1;
+        wait_until("the agent hangs", || project.agents_saying("waiting") == started);
+        (running, latest_run_id(&project), marker)
+    });
+    dead.kill();
+    project.call(&format!("show {dead_id}")).exits(0).says("this run was killed");
+
+    // Nor does a copy of the store take a live run for dead.
+    rig::output_of(
+        "cp",
+        &["-R", project.path(".evalwright").to_str().unwrap(), project.path("copy").to_str().unwrap()],
+    );
+    project.run("--store copy", 0);
+    project.run("", 0);
+    wait_until("the dead run's sandbox is gone", || leftovers(&project, &dead_id, &dead_marker) == 0);
+    assert_eq!(leftovers(&project, &live_id, &live_marker), 1);
+    live.signal(Signal::TERM);
+    live.wait().exits(130);
+}
+
+#[test]
+fn a_run_is_continued_only_by_the_same_command_within_a_day() {
+    let project = Project::new(need!(rig::any()));
+    project
+        .task("a")
+        .oracle()
+        .append("evalwright.yaml", "  die:\n    needs: main\n    run: test -e go || kill -9 $PPID\n");
+    assert_eq!(project.call("run --refresh").code, None);
+    let run_id = latest_run_id(&project);
+    assert_eq!(project.plan("--refresh")["continues"], run_id.as_str());
+    assert_eq!(project.plan("--refresh")["counts"]["to_run"], 0);
+    assert_eq!(project.plan("--refresh --restart")["counts"]["to_run"], 1);
+    assert_eq!(project.plan("--refresh --step main")["counts"]["to_run"], 1);
+
+    let record = format!(".evalwright/runs/{run_id}/run.json");
+    let mut run: Json = serde_json::from_str(&project.read(&record)).unwrap();
+    run["started_at"] = json!(jiff::Timestamp::now() - jiff::SignedDuration::from_hours(25));
+    let later = project.write(&record, run.to_string()).write("go", "").run("--refresh", 0);
+    assert_ne!(later["run_id"], run_id.as_str());
+    assert_eq!(spent(&later), [1, 0]);
+}
+
+#[test]
+fn a_store_that_cannot_be_written_stops_the_spending() {
+    let project = Project::new(need!(rig::any()));
+    project.task("a").task("b").task("c").oracle().write(".evalwright/trials", "a file where a folder belongs");
+    let run = project.call("run --format json -n 1").exits(3).says("no more trials are started").json();
+    assert_eq!(column(&run["trials"], "status"), json!(["infra_error", "cancelled", "cancelled"]));
+}

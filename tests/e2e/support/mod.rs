@@ -1,0 +1,318 @@
+//! A project in a temporary folder, and ways to run the binary in it.
+
+pub mod proxy;
+pub mod rig;
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub use rig::Sandbox;
+pub use serde_json::{Value as Json, json};
+use tempfile::TempDir;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_evalwright");
+pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+
+/// Gives 1 if the agent wrote `42` to `answer`, and 0 otherwise.
+pub const CHECK_ANSWER: &str =
+    "if [ \"$(cat answer)\" = 42 ]; then echo 1; else echo 0; fi >/logs/verifier/reward.txt\n";
+
+/// Makes a test of each function for each kind of sandbox.
+macro_rules! on_both {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn local() {
+                super::$name(need!(crate::support::rig::local()));
+            }
+
+            #[test]
+            fn docker() {
+                super::$name(need!(crate::support::rig::docker()));
+            }
+        }
+    )+};
+}
+
+/// The value, or else the test is skipped, and says so.
+macro_rules! need {
+    ($part:expr) => {
+        match $part {
+            Ok(part) => part,
+            Err(reason) => return crate::support::rig::skip(&reason),
+        }
+    };
+}
+
+pub struct Project {
+    _temporary: TempDir,
+    pub root: PathBuf,
+    pub sandbox: Sandbox,
+    env: Vec<(String, String)>,
+}
+
+impl Project {
+    pub fn new(sandbox: Sandbox) -> Self {
+        let temporary = tempfile::Builder::new().prefix("evalwright-test-").tempdir().unwrap();
+        let root = temporary.path().canonicalize().unwrap().join("project");
+        fs::create_dir(&root).unwrap();
+        Self { _temporary: temporary, root, sandbox, env: Vec::new() }
+    }
+
+    /// For tests that start no trial.
+    pub fn offline() -> Self {
+        Self::new(Sandbox::Local)
+    }
+
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.root.join(relative)
+    }
+
+    pub fn write(&self, relative: &str, content: impl AsRef<[u8]>) -> &Self {
+        let path = self.path(relative);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+        self
+    }
+
+    pub fn read(&self, relative: &str) -> String {
+        fs::read_to_string(self.path(relative)).unwrap_or_else(|error| panic!("{relative}: {error}"))
+    }
+
+    pub fn append(&self, relative: &str, text: &str) -> &Self {
+        self.write(relative, self.read(relative) + text)
+    }
+
+    pub fn replace(&self, relative: &str, old: &str, new: &str) -> &Self {
+        let text = self.read(relative);
+        assert!(text.contains(old), "{relative} does not hold {old:?}");
+        self.write(relative, text.replace(old, new))
+    }
+
+    pub fn chmod(&self, relative: &str, mode: u32) {
+        fs::set_permissions(self.path(relative), fs::Permissions::from_mode(mode)).unwrap();
+    }
+
+    pub fn set_env(&mut self, name: &str, value: &str) {
+        self.env.push((name.into(), value.into()));
+    }
+
+    /// Makes Docker unreachable from here on.
+    pub fn cut_docker(&mut self) {
+        self.set_env("DOCKER_HOST", &format!("unix://{}", self.path("no-daemon.sock").display()));
+    }
+
+    /// A task in `tasks/` that the oracle solves.
+    pub fn task(&self, name: &str) -> &Self {
+        self.task_testing(name, CHECK_ANSWER)
+    }
+
+    pub fn task_testing(&self, name: &str, test: &str) -> &Self {
+        let file = |relative: &str, text: &str| self.write(&format!("tasks/{name}/{relative}"), text);
+        file("task.toml", "");
+        file("instruction.md", &format!("{name}\n"));
+        file("environment/Dockerfile", &format!("FROM {}\nWORKDIR /app\n", self.sandbox.image()));
+        file("solution/solve.sh", "#!/bin/bash\necho 42 >answer\n");
+        file("tests/test.sh", &format!("#!/bin/bash\n{test}"));
+        self
+    }
+
+    /// `evalwright.yaml`, with the dataset `all` of `tasks/`. `BOX` stands for the sandbox under test.
+    pub fn pipeline(&self, rest: &str) -> &Self {
+        let rest = rest.replace("BOX", self.sandbox.name());
+        self.write("evalwright.yaml", format!("version: 1\ndatasets:\n  all: {{path: tasks}}\n{rest}"))
+    }
+
+    /// A pipeline of one step, `main`, whose agent is this script.
+    pub fn agent(&self, script: &str) -> &Self {
+        self.write("agent/run.sh", script).pipeline(
+            "agents:
+  mine:
+    command: bash /agent/run.sh
+    files: agent
+steps:
+  main:
+    eval: {dataset: all, agent: mine, sandbox: BOX}
+",
+        )
+    }
+
+    /// A pipeline of one step, `main`, with the oracle.
+    pub fn oracle(&self) -> &Self {
+        self.pipeline("steps:\n  main:\n    eval: {dataset: all, agent: oracle, sandbox: BOX}\n")
+    }
+
+    pub fn prepare(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        for name in ["EVALWRIGHT_STORE", "CLICOLOR_FORCE", "GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI"] {
+            command.env_remove(name);
+        }
+        command.current_dir(&self.root).envs(self.env.iter().cloned());
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    /// `arguments` are split at spaces.
+    pub fn spawn(&self, arguments: &str) -> Running {
+        Running(Some(self.prepare(BINARY).args(arguments.split_whitespace()).spawn().unwrap()))
+    }
+
+    pub fn call(&self, arguments: &str) -> Output {
+        self.spawn(arguments).wait()
+    }
+
+    /// The document of `run`, which must exit with `code`.
+    #[track_caller]
+    pub fn run(&self, flags: &str, code: i32) -> Json {
+        self.call(&format!("run --format json {flags}")).exits(code).json()
+    }
+
+    #[track_caller]
+    pub fn plan(&self, flags: &str) -> Json {
+        self.call(&format!("plan --format json {flags}")).exits(0).json()
+    }
+
+    /// The one trial of a run that must exit with `code`.
+    #[track_caller]
+    pub fn only_trial(&self, code: i32) -> Json {
+        let run = self.run("", code);
+        assert_eq!(run["counts"]["total"], 1);
+        run["trials"][0].clone()
+    }
+
+    /// A file in a trial's folder.
+    pub fn log(&self, trial: &Json, file: &str) -> String {
+        self.read(&format!(".evalwright/{}/{file}", trial["dir"].as_str().unwrap()))
+    }
+
+    /// Every file and link in the store.
+    pub fn store_files(&self) -> Vec<PathBuf> {
+        files_below(&self.path(".evalwright"))
+    }
+
+    /// The records of the trials in the store.
+    pub fn stored_trials(&self) -> Vec<Json> {
+        let records =
+            files_below(&self.path(".evalwright/trials")).into_iter().filter(|path| path.ends_with("trial.json"));
+        records.map(|path| serde_json::from_slice(&fs::read(path).unwrap()).unwrap()).collect()
+    }
+
+    /// How many agents of unfinished trials have printed `text`.
+    pub fn agents_saying(&self, text: &str) -> usize {
+        let logs = files_below(&self.path(".evalwright/tmp")).into_iter().filter(|path| path.ends_with("output.txt"));
+        logs.filter(|path| fs::read_to_string(path).is_ok_and(|log| log.contains(text))).count()
+    }
+}
+
+pub fn files_below(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .flat_map(|entry| {
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                files_below(&entry.path())
+            } else {
+                vec![entry.path()]
+            }
+        })
+        .collect()
+}
+
+/// Killed if a test fails while it runs.
+pub struct Running(Option<Child>);
+
+impl Running {
+    pub fn signal(&self, signal: rustix::process::Signal) {
+        rustix::process::kill_process(rustix::process::Pid::from_child(self.0.as_ref().unwrap()), signal).unwrap();
+    }
+
+    pub fn wait(mut self) -> Output {
+        self.0.take().unwrap().wait_with_output().unwrap().into()
+    }
+
+    pub fn kill(self) {
+        self.signal(rustix::process::Signal::KILL);
+        self.wait();
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.0.take() {
+            let _ =
+                rustix::process::kill_process(rustix::process::Pid::from_child(&child), rustix::process::Signal::TERM);
+            let _ = child.wait();
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Output {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl From<std::process::Output> for Output {
+    fn from(output: std::process::Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+}
+
+impl Output {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "\n--- stdout\n{}\n--- stderr\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn prints(self, text: &str) -> Self {
+        assert_holds(&self.stdout, text);
+        self
+    }
+
+    /// On the error stream.
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert_holds(&self.stderr, text);
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Json {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))
+    }
+}
+
+#[track_caller]
+pub fn assert_holds(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+/// One field of each item of a list.
+pub fn column(list: &Json, field: &str) -> Json {
+    list.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
+}
+
+/// `executed` and `cached`.
+pub fn spent(run: &Json) -> [u64; 2] {
+    ["executed", "cached"].map(|count| run["counts"][count].as_u64().unwrap())
+}
+
+/// `status` and `score`.
+pub fn outcome(trial: &Json) -> (&str, Option<f64>) {
+    (trial["status"].as_str().unwrap(), trial["score"].as_f64())
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(120), "waited in vain until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}

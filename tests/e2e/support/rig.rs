@@ -1,0 +1,140 @@
+//! What this machine can test. A missing part skips the tests that need it, unless
+//! `EVALWRIGHT_TEST_ALL` is set: then it fails them.
+
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use super::{Project, files_below};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sandbox {
+    Local,
+    Docker,
+}
+
+impl Sandbox {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Local => "local",
+            Self::Docker => "docker",
+        }
+    }
+
+    /// What a task's Dockerfile starts from.
+    pub fn image(self) -> &'static str {
+        match self {
+            Self::Local => "unused",
+            Self::Docker => base_image(),
+        }
+    }
+}
+
+pub fn skip(reason: &str) {
+    let thread = std::thread::current();
+    let test = thread.name().unwrap_or_default();
+    assert!(std::env::var_os("EVALWRIGHT_TEST_ALL").is_none(), "{test} cannot run: {reason}");
+    // Not `eprintln!`, whose output the harness hides for a test that passes.
+    std::io::stderr().write_all(format!("SKIPPED {test}: {reason}\n").as_bytes()).unwrap();
+}
+
+pub fn local() -> Result<Sandbox, String> {
+    static FOUND: OnceLock<Result<Sandbox, String>> = OnceLock::new();
+    let find = || {
+        let project = Project::offline();
+        project.task("a").pipeline("steps:\n  main:\n    eval: {dataset: all, agent: nop, sandbox: auto}\n");
+        let plan = project.plan("");
+        if plan["trials"][0]["sandbox"] == "local" { Ok(Sandbox::Local) } else { Err(plan["notes"][0].to_string()) }
+    };
+    FOUND.get_or_init(find).clone()
+}
+
+pub fn docker() -> Result<Sandbox, String> {
+    static ANSWERS: OnceLock<bool> = OnceLock::new();
+    let answers = *ANSWERS.get_or_init(|| succeeds("docker", &["info"]));
+    if answers { Ok(Sandbox::Docker) } else { Err("no Docker daemon answers `docker info`".into()) }
+}
+
+/// For tests of what is the same in every sandbox.
+pub fn any() -> Result<Sandbox, String> {
+    local().or_else(|_| docker())
+}
+
+/// A program in the system's folders, which both sandboxes then have.
+pub fn program(name: &str) -> Result<PathBuf, String> {
+    let found =
+        ["/usr/bin", "/bin", "/usr/sbin"].iter().map(|folder| Path::new(folder).join(name)).find(|path| path.exists());
+    found.ok_or_else(|| format!("`{name}` is not installed"))
+}
+
+pub fn succeeds(program: &str, arguments: &[&str]) -> bool {
+    Command::new(program).args(arguments).stdin(Stdio::null()).output().is_ok_and(|output| output.status.success())
+}
+
+#[track_caller]
+pub fn output_of(program: impl AsRef<Path>, arguments: &[&str]) -> String {
+    let output = Command::new(program.as_ref()).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The ids of a run's containers, running or not.
+pub fn containers(run_id: &str) -> Vec<String> {
+    let label = format!("label=evalwright.run={run_id}");
+    output_of("docker", &["ps", "--all", "--quiet", "--filter", &label]).lines().map(str::to_owned).collect()
+}
+
+const PROGRAMS: &str = "bash sh cat chmod cp cut date dd env git grep head id ln ls mkdir mkfifo mktemp mv nohup nproc \
+    python3 rm sed seq setsid sleep sort tail touch tr true truncate uniq wc yes";
+
+/// An image of this machine's own programs, so that no registry is needed.
+fn base_image() -> &'static str {
+    static NAME: OnceLock<String> = OnceLock::new();
+    NAME.get_or_init(|| {
+        if !cfg!(target_os = "linux") {
+            // This machine's programs would not run in a container.
+            return "python:3.13-bookworm".into();
+        }
+        let programs: Vec<_> = PROGRAMS.split_whitespace().filter_map(|name| program(name).ok()).collect();
+        let mut hasher = DefaultHasher::new();
+        (include_str!("rig.rs"), &programs).hash(&mut hasher);
+        let name = format!("evalwright-test-base:{:016x}", hasher.finish());
+        if !succeeds("docker", &["image", "inspect", &name]) {
+            import(&name, &programs);
+        }
+        name
+    })
+}
+
+fn import(name: &str, programs: &[PathBuf]) {
+    let root = tempfile::tempdir().unwrap();
+    let copy = |from: &Path, to: &Path| {
+        let to = root.path().join(to.strip_prefix("/").unwrap());
+        std::fs::create_dir_all(to.parent().unwrap()).unwrap();
+        std::fs::copy(from, to).unwrap();
+    };
+    let mut files = BTreeSet::new();
+    if let Ok(python) = program("python3") {
+        let library = output_of(python, &["-c", "import sysconfig; print(sysconfig.get_path('stdlib'))"]);
+        let is_needed =
+            |path: &PathBuf| path.is_file() && path.extension().is_some_and(|kind| kind == "py" || kind == "so");
+        files.extend(files_below(Path::new(library.trim())).into_iter().filter(is_needed));
+    }
+    let modules: Vec<_> =
+        files.iter().filter(|path| path.extension().is_some_and(|kind| kind == "so")).cloned().collect();
+    let linked = Command::new("ldd").args(programs).args(modules).output().unwrap().stdout;
+    let linked = String::from_utf8_lossy(&linked);
+    files.extend(
+        linked.split_whitespace().filter(|word| word.starts_with('/') && !word.ends_with(':')).map(PathBuf::from),
+    );
+    files.iter().for_each(|file| copy(file, file));
+    programs.iter().for_each(|program| copy(program, &Path::new("/usr/bin").join(program.file_name().unwrap())));
+
+    let script = r#"cd "$1" && chmod 755 . && ln -s usr/bin bin && mkdir -p etc root && mkdir -m 1777 tmp &&
+        printf 'root:x:0:0::/root:/bin/bash\nworker:x:1000:1000::/tmp:/bin/bash\n' >etc/passwd &&
+        tar --owner=0 --group=0 -c . | docker import - "$2""#;
+    output_of("sh", &["-c", script, "sh", root.path().to_str().unwrap(), name]);
+}
