@@ -1,0 +1,59 @@
+"""What the benchmarks share: the binary, a base image, trivial tasks and a stopwatch."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+BINARY = REPOSITORY / "target/release/evalwright"
+IMAGE = "evalwright-bench-base:1"
+
+
+def build_binary() -> None:
+    subprocess.run(["cargo", "build", "--quiet", "--release", "--locked"], cwd=REPOSITORY, check=True)
+
+
+def make_image() -> None:
+    """Import this machine's own shell and a few utilities, so that no registry is needed."""
+    if subprocess.run(["docker", "image", "inspect", IMAGE], capture_output=True, check=False).returncode == 0:
+        return
+    programs = [f"/bin/{name}" for name in ("bash", "sh", "cat", "cp", "mkdir", "mv", "rm", "sleep")]
+    linked = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as root:
+        Path(root, "tmp").mkdir()
+        for file in {*programs, *re.findall(r"(/\S+) \(0x", linked)}:
+            Path(root + file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, root + file)
+        archive = subprocess.run(["tar", "-C", root, "-c", "."], capture_output=True, check=True).stdout
+    subprocess.run(["docker", "import", "-", IMAGE], input=archive, stdout=subprocess.DEVNULL, check=True)
+
+
+def write_tasks(folder: Path, count: int) -> None:
+    """Tasks of one `echo` and one comparison. Each differs, or they would execute once."""
+    for number in range(count):
+        files = {
+            "task.toml": 'version = "1.0"\n[agent]\ntimeout_sec = 60\n[verifier]\ntimeout_sec = 60\n',
+            "instruction.md": f"Write {number} to /tmp/out.\n",
+            "environment/Dockerfile": f"FROM {IMAGE}\n",
+            "solution/solve.sh": f"#!/bin/bash\necho {number} >/tmp/out\n",
+            "tests/test.sh": f'#!/bin/bash\n[ "$(cat /tmp/out)" = {number} ]\n'
+            "echo $(($? == 0)) >/logs/verifier/reward.txt\n",
+        }
+        for name, text in files.items():
+            path = folder / f"task-{number}" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+
+
+def timed(command: Sequence[str | Path], folder: Path) -> tuple[float, str]:
+    """The wall seconds and the output of a command that must succeed."""
+    start = time.perf_counter()
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    seconds = time.perf_counter() - start
+    if done.returncode != 0:
+        raise SystemExit(f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return seconds, done.stdout
