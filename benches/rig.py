@@ -49,11 +49,11 @@ def write_tasks(folder: Path, count: int) -> None:
             path.write_text(text)
 
 
-def timed(command: Sequence[str | Path], folder: Path) -> tuple[float, str]:
-    """The wall seconds and the output of a command that must succeed."""
+def timed(command: Sequence[str | Path], folder: Path, code: int = 0) -> tuple[float, str]:
+    """The wall seconds and the output of a command that must exit with `code`."""
     start = time.perf_counter()
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     seconds = time.perf_counter() - start
-    if done.returncode != 0:
+    if done.returncode != code:
         raise SystemExit(f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
     return seconds, done.stdout

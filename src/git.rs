@@ -35,7 +35,8 @@ pub fn root(folder: &Path) -> Option<PathBuf> {
     folder.ancestors().find(|above| above.join(".git").exists()).map(Path::to_owned)
 }
 
-fn ask(folder: &Path, arguments: &[&str]) -> Option<String> {
+/// What a git command prints, if it succeeds.
+pub fn ask(folder: &Path, arguments: &[&str]) -> Option<String> {
     let output = Command::new("git").args(arguments).current_dir(folder).stdin(Stdio::null()).output().ok()?;
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }

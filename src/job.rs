@@ -1,29 +1,77 @@
-//! What `plan` hands to `trial`: one agent on one task in one kind of sandbox. Each attempt at it is a
-//! trial.
+//! What `plan` hands to `trial`: one agent on one task in one kind of sandbox, with the step's settings
+//! applied. Each attempt at it is a trial.
 
 use std::sync::Arc;
 
 use crate::agent::{Agent, Kind};
-use crate::dataset::Task;
+use crate::dataset::config::Artifact;
+use crate::dataset::{Stage, Task};
 use crate::sandbox::{Needs, Settings};
 use crate::secret::{Env, secret_names};
 use crate::tree::Tree;
 
+#[derive(Clone)]
 pub struct Job {
     pub task: Arc<Task>,
     pub agent: Arc<Agent>,
     pub sandbox: Settings,
-    pub needs: Needs,
-    /// The task's three `env` tables, resolved. Only the oracle has the solution's.
-    pub environment_env: Env,
+    /// The agent's sandbox.
+    pub world: World,
+    /// One for each of the task's stages.
+    pub turns: Vec<Turn>,
+    /// Empty but for the oracle.
     pub solution_env: Env,
+    /// Why it cannot run: an image of its own could not be found.
+    pub obstacle: Option<String>,
+}
+
+/// A sandbox to start.
+#[derive(Clone)]
+pub struct World {
+    pub needs: Needs,
+    pub env: Env,
+    /// The host's variables that its Compose file reads.
+    pub compose_env: Env,
+    /// Its build context, and the part of that which is only copied in.
+    pub files: Option<Arc<Tree>>,
+    pub loose_files: Option<Arc<Tree>>,
+}
+
+/// What the step's settings make of a stage.
+#[derive(Clone)]
+pub struct Turn {
+    pub instruction: String,
+    pub agent_timeout_sec: Option<f64>,
+    pub verifier_timeout_sec: f64,
     pub verifier_env: Env,
+    pub artifacts: Vec<Artifact>,
+    pub grader: Option<World>,
+}
+
+/// A folder in a key, under the name that the key gives it.
+pub struct KeyedTree<'a> {
+    pub name: String,
+    /// Whether it grades the agent, rather than meets it.
+    pub grades: bool,
+    pub tree: &'a Arc<Tree>,
 }
 
 impl Job {
-    /// The solution, for the only agent that may see it.
-    pub fn solution(&self) -> Option<&Arc<Tree>> {
-        self.task.solution.as_ref().filter(|_| matches!(self.agent.kind, Kind::Oracle))
+    pub fn stages(&self) -> impl Iterator<Item = (&Stage, &Turn)> {
+        self.task.stages.iter().zip(&self.turns)
+    }
+
+    pub fn worlds(&self) -> impl Iterator<Item = &World> {
+        std::iter::once(&self.world).chain(self.turns.iter().filter_map(|turn| turn.grader.as_ref()))
+    }
+
+    pub fn worlds_mut(&mut self) -> impl Iterator<Item = &mut World> {
+        std::iter::once(&mut self.world).chain(self.turns.iter_mut().filter_map(|turn| turn.grader.as_mut()))
+    }
+
+    /// A stage's solution, for the only agent that may see it.
+    pub fn solution<'a>(&self, stage: &'a Stage) -> Option<&'a Arc<Tree>> {
+        stage.solution.as_ref().filter(|_| matches!(self.agent.kind, Kind::Oracle))
     }
 
     pub fn agent_files(&self) -> Option<&Arc<Tree>> {
@@ -33,21 +81,37 @@ impl Job {
         }
     }
 
-    /// The folders in its key, under the names that the key gives them.
-    pub fn trees(&self) -> impl Iterator<Item = (&'static str, &Arc<Tree>)> {
-        let trees = [
-            ("environment/", self.task.environment.as_ref()),
-            ("solution/", self.solution()),
-            ("agent.files/", self.agent_files()),
-            ("tests/", Some(&self.task.tests)),
+    pub fn trees(&self) -> impl Iterator<Item = KeyedTree<'_>> {
+        let mut trees = vec![
+            ("environment/".to_owned(), false, self.world.files.as_ref()),
+            ("agent.files/".to_owned(), false, self.agent_files()),
         ];
-        trees.into_iter().filter_map(|(name, tree)| Some((name, tree?)))
+        for (stage, turn) in self.stages() {
+            let step = step_prefix(stage);
+            trees.extend([
+                (format!("{step}workdir/"), false, stage.workdir.as_ref()),
+                (format!("{step}solution/"), false, self.solution(stage)),
+                ("tests/".to_owned(), true, stage.tests[0].as_ref()),
+                (format!("{step}tests/"), true, stage.tests[1].as_ref()),
+                (
+                    format!("{step}verifier.environment/"),
+                    true,
+                    turn.grader.as_ref().and_then(|grader| grader.files.as_ref()),
+                ),
+            ]);
+        }
+        trees.into_iter().filter_map(|(name, grades, tree)| Some(KeyedTree { name, grades, tree: tree? }))
     }
 
     /// The host variables that it cannot run without.
     pub fn secrets(&self) -> impl Iterator<Item = &String> {
-        [&self.agent.env, &self.environment_env, &self.solution_env, &self.verifier_env]
-            .into_iter()
-            .flat_map(secret_names)
+        let worlds = self.worlds().flat_map(|world| [&world.env, &world.compose_env]);
+        let verifiers = self.turns.iter().map(|turn| &turn.verifier_env);
+        worlds.chain(verifiers).chain([&self.agent.env, &self.solution_env]).flat_map(secret_names)
     }
+}
+
+/// `steps/NAME/`, as in a task's and a trial's folder; empty for a task with no steps.
+pub fn step_prefix(stage: &Stage) -> String {
+    stage.name.as_ref().map(|name| format!("steps/{name}/")).unwrap_or_default()
 }

@@ -2,12 +2,15 @@
 
 mod agent;
 mod cli;
+mod compose;
 mod dataset;
 mod diagnostic;
 mod digest;
 mod event;
+mod files;
 mod gate;
 mod git;
+mod harbor_job;
 mod job;
 mod log;
 mod manifest;
@@ -24,6 +27,7 @@ mod text;
 mod tree;
 mod trial;
 mod usage;
+mod yaml;
 
 fn main() -> std::process::ExitCode {
     sandbox::local::serve_if_asked();

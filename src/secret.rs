@@ -82,7 +82,9 @@ impl Redactor {
             // A pasted value often has a stray line break, and transcripts hold it as JSON.
             let value = Some(value.trim()).filter(|trimmed| !trimmed.is_empty()).unwrap_or(value);
             let json = serde_json::Value::from(value).to_string();
-            for form in [value, &json[1..json.len() - 1]] {
+            // A shell may join or indent the lines of a key, so each that is long enough counts alone.
+            let lines = value.lines().map(str::trim).filter(|line| line.len() >= 8);
+            for form in lines.chain([value, &json[1..json.len() - 1]]) {
                 forms.insert(form.to_owned(), format!("[secret {name}]"));
             }
         }
@@ -175,6 +177,12 @@ mod tests {
                 "x[secret B][secret A]d ab [secret C] [secret C] [secret A]"
             );
         }
+    }
+
+    #[test]
+    fn the_lines_of_a_key_are_removed_however_they_are_joined() {
+        let redactor = Redactor::new([("PEM", "first-line\nsecond-line\n=\n")]);
+        assert_eq!(redactor.text("first-line second-line ="), "[secret PEM] [secret PEM] =");
     }
 
     #[test]

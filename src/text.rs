@@ -79,6 +79,11 @@ pub fn last_lines(text: &str, lines: usize) -> String {
     last.join("\n")
 }
 
+/// The error at the bottom of a chain: the layers above it say little.
+pub fn innermost(error: &dyn std::error::Error) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
 /// A path as the user would type it: relative to the working directory when it lies below.
 pub fn path(path: &Path) -> String {
     static HERE: LazyLock<Option<std::path::PathBuf>> = LazyLock::new(|| std::env::current_dir().ok());

@@ -1,23 +1,27 @@
 //! The command line: one file for each command, and here what they share.
 
 mod check;
+mod datasets;
+mod export;
+mod harbor_flags;
+mod init;
+mod invocation;
+mod lock;
 mod output;
 mod plan;
 mod run;
 mod runs;
 mod schema;
+mod selection;
 mod show;
+mod signals;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Parser, Subcommand, ValueEnum};
 
-use crate::dataset::Loader;
 use crate::diagnostic::{Diagnostic, Diagnostics};
-use crate::plan::{Plan, Request};
 use crate::store::{self, Store};
-use crate::tree::Depth;
 
 const DEFAULT_PIPELINE: &str = "evalwright.yaml";
 
@@ -43,10 +47,19 @@ enum Command {
     Plan(plan::Plan),
     /// Run what has not been run yet, and judge it
     Run(run::Run),
+    /// Pin remote datasets and images in the lock file, or move the pins
+    Lock(lock::Lock),
     /// List runs, newest first
     Runs(runs::Runs),
     /// Show one run or trial
     Show(show::Show),
+    /// Write a run in another tool's format
+    Export(export::Export),
+    /// Browse, download and publish datasets
+    #[command(subcommand)]
+    Datasets(datasets::Datasets),
+    /// Start a new task
+    Init(init::Init),
     /// Print the JSON Schema of pipeline files
     Schema(schema::Schema),
 }
@@ -84,20 +97,20 @@ impl From<store::Error> for Refusal {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
-    let store = || Store::open(cli.store.as_deref().filter(|path| !path.is_empty()).map(std::path::Path::new));
+    let cli = Cli::try_parse().unwrap_or_else(|error| harbor_flags::explain(error).exit());
+    let store = || {
+        Ok::<_, Refusal>(Store::open(cli.store.as_deref().filter(|path| !path.is_empty()).map(std::path::Path::new))?)
+    };
     let (result, is_json) = match &cli.command {
-        Command::Check(check) => (Ok(check.run()), false),
-        Command::Plan(plan) => (store().map_err(Refusal::from).and_then(|store| plan.run(&store)), plan.is_json()),
-        Command::Run(run) => {
-            (store().map_err(Refusal::from).and_then(|store| run.run(&store)), run.format == Format::Json)
-        }
-        Command::Runs(runs) => {
-            (store().map_err(Refusal::from).and_then(|store| runs.run(&store)), runs.format == Format::Json)
-        }
-        Command::Show(show) => {
-            (store().map_err(Refusal::from).and_then(|store| show.run(&store)), show.format == Format::Json)
-        }
+        Command::Check(check) => (check.run(store), check.format == Format::Json),
+        Command::Plan(plan) => (store().and_then(|store| plan.run(&store)), plan.is_json()),
+        Command::Run(run) => (store().and_then(|store| run.run(&store)), run.format == Format::Json),
+        Command::Lock(lock) => (store().and_then(|store| lock.run(&store)), false),
+        Command::Runs(runs) => (store().and_then(|store| runs.run(&store)), runs.format == Format::Json),
+        Command::Show(show) => (store().and_then(|store| show.run(&store)), show.format == Format::Json),
+        Command::Export(export) => (store().and_then(|store| export.run(&store)), false),
+        Command::Datasets(datasets) => (datasets.run(), datasets.is_json()),
+        Command::Init(init) => (init.run(), false),
         Command::Schema(schema) => (Ok(schema.run()), false),
     };
     let exit = result.unwrap_or_else(|Refusal(diagnostics)| {
@@ -109,58 +122,5 @@ pub fn main() -> ExitCode {
         }
         Exit::BadInput
     });
-    ExitCode::from(exit as u8)
-}
-
-#[derive(Args)]
-struct Vars {
-    /// Replace the value of an entry of `vars`
-    #[arg(long = "var", value_name = "NAME=VALUE", value_parser = name_and_value)]
-    vars: Vec<(String, String)>,
-}
-
-fn name_and_value(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
-}
-
-/// What `plan` and `run` share, so that one tells the truth about the other.
-#[derive(Args)]
-struct Selection {
-    /// The pipeline file
-    #[arg(default_value = DEFAULT_PIPELINE)]
-    pipeline: PathBuf,
-    #[command(flatten)]
-    vars: Vars,
-    /// Only this step and those it needs; may be repeated
-    #[arg(long = "step", value_name = "NAME")]
-    steps: Vec<String>,
-    /// Reuse no trial of an earlier run
-    #[arg(long)]
-    refresh: bool,
-    /// Start a new run, even if this command has an unfinished one
-    #[arg(long)]
-    restart: bool,
-    /// Run again the trials whose tests left no usable reward
-    #[arg(long)]
-    retry_errors: bool,
-}
-
-impl Selection {
-    /// Prints the warnings of a pipeline that has no error.
-    fn compile(&self) -> Result<Plan, Refusal> {
-        let mut diagnostics = Diagnostics::default();
-        let request = Request { path: &self.pipeline, vars: &self.vars.vars, steps: &self.steps };
-        match crate::plan::compile(&request, &mut Loader::new(Depth::Content), &mut diagnostics) {
-            Some(plan) => {
-                output::diagnostics(&diagnostics);
-                Ok(plan)
-            }
-            None => Err(Refusal(diagnostics)),
-        }
-    }
-
-    fn command(&self) -> crate::run::Command {
-        let Self { refresh, restart, retry_errors, .. } = *self;
-        crate::run::Command { vars: self.vars.vars.clone(), steps: self.steps.clone(), refresh, restart, retry_errors }
-    }
+    ExitCode::from(if matches!(exit, Exit::Passed) && output::is_lost() { Exit::Incomplete } else { exit } as u8)
 }

@@ -1,7 +1,8 @@
 //! Results go to the output stream, and all else to the error stream. A reader that has gone away, as
 //! `head` does, is no error.
 
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Serialize;
 
@@ -11,15 +12,37 @@ use crate::text;
 /// More diagnostics of one severity are only counted; `--format json` has them all.
 const MOST_SHOWN: usize = 100;
 
+/// Whether a result could not be written, as on a full disk.
+static IS_LOST: AtomicBool = AtomicBool::new(false);
+
+pub fn is_lost() -> bool {
+    IS_LOST.load(Ordering::Relaxed)
+}
+
+fn settle(written: io::Result<()>) {
+    if let Some(error) = written.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        aside(&Diagnostic::error(format!("cannot write the result: {error}")).render());
+        IS_LOST.store(true, Ordering::Relaxed);
+    }
+}
+
 pub fn result(text: &str) {
-    let _ = anstream::stdout().lock().write_all(text.as_bytes());
+    let mut out = anstream::stdout().lock();
+    settle(out.write_all(text.as_bytes()).and_then(|()| out.flush()));
 }
 
 pub fn json(document: &impl Serialize) {
-    let mut out = BufWriter::new(std::io::stdout().lock());
-    if serde_json::to_writer_pretty(&mut out, document).is_ok() {
-        let _ = writeln!(out).and_then(|()| out.flush());
-    }
+    let mut out = BufWriter::new(io::stdout().lock());
+    settle(
+        serde_json::to_writer_pretty(&mut out, document)
+            .map_err(io::Error::from)
+            .and_then(|()| writeln!(out))
+            .and_then(|()| out.flush()),
+    );
+}
+
+pub fn note(text: &str) {
+    aside(&format!("note: {}", text::printable(text)));
 }
 
 pub fn aside(text: &str) {

@@ -1,48 +1,71 @@
 //! `evalwright run`.
 
 use clap::Args;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
-use super::{Exit, Format, Refusal, Selection, output};
+use super::selection::{Reuse, Selection};
+use super::{Exit, Format, Refusal, export, output, plan};
 use crate::diagnostic::Diagnostic;
-use crate::report::progress::Progress;
+use crate::report::harbor;
 use crate::report::run::{Document, summary};
-use crate::run::{self, Finished};
+use crate::run::Finished;
 use crate::store::Store;
-use crate::store::run::Outcome;
 
 #[derive(Args)]
 pub struct Run {
-    #[command(flatten)]
-    selection: Selection,
     /// How many trials run at once, in place of each sandbox's `concurrency`
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     n_concurrent: Option<u32>,
+    #[command(flatten)]
+    reuse: Reuse,
     /// How to print the result
     #[arg(long, value_enum, default_value_t = Format::Text)]
     pub(super) format: Format,
+    /// Show no progress, but for errors
+    #[arg(short, long)]
+    quiet: bool,
+    /// Print the plan, and run nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the pipeline that Harbor's flags make, and run nothing
+    #[arg(long, alias = "print-config")]
+    emit: bool,
+    /// Harbor's way to skip its questions. evalwright asks none, and this allows nothing
+    #[arg(short, long, hide = true)]
+    yes: bool,
+    #[command(flatten)]
+    selection: Selection,
 }
 
 impl Run {
     pub(super) fn run(&self, store: &Store) -> Result<Exit, Refusal> {
-        let cannot_start = |error| Diagnostic::error(format!("cannot start: {error}"));
-        let runtime = tokio::runtime::Runtime::new().map_err(cannot_start)?;
-        let (interrupt, working) = (CancellationToken::new(), CancellationToken::new());
-        runtime.block_on(async { watch_signals(interrupt.clone(), working.clone()) }).map_err(cannot_start)?;
+        let (mut invocation, job) = self.selection.invocation(store)?;
+        self.reuse.apply(&mut invocation);
+        let n_concurrent = self.n_concurrent.or(job.as_ref().and_then(|job| job.n_concurrent));
+        if self.emit {
+            let job = job.ok_or_else(|| {
+                Diagnostic::error("`--emit` prints the pipeline that Harbor's flags make, and none is given")
+            })?;
+            output::result(&job.text(n_concurrent));
+            return Ok(Exit::Passed);
+        }
+        if self.dry_run {
+            return plan::print(
+                &invocation,
+                store,
+                if self.format == Format::Json { plan::Format::Json } else { plan::Format::Text },
+            );
+        }
+        let jobs_dir = job.as_ref().and_then(|job| job.jobs_dir.as_ref());
+        if let Some((folder, Some(name))) = jobs_dir {
+            harbor::check_destination(&folder.join(name))?;
+        }
 
-        let plan = self.selection.compile()?;
-        working.cancel();
-        let command = self.selection.command();
-        let finished =
-            runtime.block_on(run::execute(&plan, &command, self.n_concurrent, store, &interrupt, &mut Progress::new()));
-        // A cancelled trial may have left a thread that waits on a daemon.
-        runtime.shutdown_background();
-        let Finished { run, rows } = finished.map_err(|error| match error {
-            run::Error::MissingSecrets(diagnostics) => Refusal(diagnostics),
-            run::Error::Store(error) => error.into(),
-        })?;
-
+        let (Finished { run, rows }, exit) =
+            invocation.run(store, n_concurrent, self.quiet || job.as_ref().is_some_and(|job| job.quiet))?;
+        let exported = jobs_dir.map(|(folder, name)| {
+            export::harbor(&run, &rows, store, &folder.join(name.as_ref().unwrap_or(&run.run_id)))
+        });
+        let is_lost = exported.and_then(Result::err).map(|error| output::aside(&error.render())).is_some();
         match self.format {
             Format::Json => output::json(&Document { run: &run, trials: &rows }),
             Format::Text => {
@@ -50,30 +73,6 @@ impl Run {
                 output::result(&summary(&run, &rows));
             }
         }
-        Ok(match run.status {
-            _ if interrupt.is_cancelled() && run.unfinished => Exit::Interrupted,
-            Outcome::Failed => Exit::Failed,
-            Outcome::Incomplete => Exit::Incomplete,
-            Outcome::Passed | Outcome::Skipped => Exit::Passed,
-        })
+        Ok(if is_lost && matches!(exit, Exit::Passed) { Exit::Incomplete } else { exit })
     }
-}
-
-/// The first signal asks the run to clean up. A second ends the process, and leaves that to the next
-/// run; so does the first, before `working` says that there is anything to clean up.
-fn watch_signals(interrupt: CancellationToken, working: CancellationToken) -> std::io::Result<()> {
-    let (mut ctrl_c, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    tokio::spawn(async move {
-        loop {
-            tokio::select! {
-                _ = ctrl_c.recv() => {}
-                _ = terminate.recv() => {}
-            }
-            if interrupt.is_cancelled() || !working.is_cancelled() {
-                std::process::exit(Exit::Interrupted as i32);
-            }
-            interrupt.cancel();
-        }
-    });
-    Ok(())
 }

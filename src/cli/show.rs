@@ -29,7 +29,7 @@ enum Subject {
 
 impl Show {
     pub(super) fn run(&self, store: &Store) -> Result<Exit, Refusal> {
-        match self.find(store)? {
+        match find(&self.id, store)? {
             Subject::Run(folder) => self.show_run(&folder, store)?,
             Subject::Trial(dir) => {
                 let (trial, inputs) = (store.trial(&dir)?, store.inputs(&dir)?);
@@ -44,47 +44,58 @@ impl Show {
         Ok(Exit::Passed)
     }
 
-    fn find(&self, store: &Store) -> Result<Subject, Refusal> {
-        let (id, path) = (&self.id, Path::new(&self.id));
-        let ids = store.run_ids()?;
-        if id == "latest" {
-            let none = || Diagnostic::error(format!("there are no runs in `{}`", text::path(store.root())));
-            let latest = store.runs(&ids, output::warning)?.into_iter().next().ok_or_else(none)?;
-            return Ok(Subject::Run(store.run_folder(&latest.run_id)));
-        }
-        let runs =
-            ids.iter().filter(|run| run.starts_with(id)).map(|run| (run.clone(), Subject::Run(store.run_folder(run))));
-        let trials = store
-            .find_trials(id)?
-            .into_iter()
-            .map(|dir| (dir.rsplit('/').next().unwrap_or_default().to_owned(), Subject::Trial(dir)));
-        let mut found: Vec<_> = runs.chain(trials).collect();
-        let error = match found.len() {
-            1 => return Ok(found.remove(0).1),
-            0 if path.is_dir() => return Ok(Subject::Run(path.to_owned())),
-            0 if path.is_file() => return Ok(Subject::Run(path.with_file_name(""))),
-            0 => Diagnostic::error(format!("no run or trial in `{}` has the id `{id}`", text::path(store.root())))
-                .hint("`evalwright runs` lists the runs"),
-            _ => {
-                Diagnostic::error(format!("`{id}` begins several ids: {}", text::names(found.iter().map(|(id, _)| id))))
-            }
-        };
-        Err(error.into())
-    }
-
     fn show_run(&self, folder: &Path, store: &Store) -> Result<(), Refusal> {
-        let mut run = Run::read(folder)?
-            .ok_or_else(|| Diagnostic::error(format!("`{}` holds no `run.json`", text::path(folder))))?;
-        let rows = Row::read_all(folder)?;
-        if run.finished_at.is_none() {
-            let state = if store.is_running(&run.run_id) { "is still running" } else { "was killed" };
-            output::aside(&format!("note: this run {state}; only the trials that it has finished are shown"));
-            (run.counts, run.cells) = (Counts::of(&rows), gate::cell_results(&rows));
-        }
+        let (run, rows) = read_run(folder, store)?;
         match self.format {
             Format::Json => output::json(&report::run::Document { run: &run, trials: &rows }),
             Format::Text => output::result(&report::run::details(&run, &rows)),
         }
         Ok(())
     }
+}
+
+fn find(id: &str, store: &Store) -> Result<Subject, Refusal> {
+    let path = Path::new(id);
+    let ids = store.run_ids()?;
+    if id == "latest" {
+        let none = || Diagnostic::error(format!("there are no runs in `{}`", text::path(store.root())));
+        let latest = store.runs(&ids, output::warning)?.into_iter().next().ok_or_else(none)?;
+        return Ok(Subject::Run(store.run_folder(&latest.run_id)));
+    }
+    let runs =
+        ids.iter().filter(|run| run.starts_with(id)).map(|run| (run.clone(), Subject::Run(store.run_folder(run))));
+    let trials = store
+        .find_trials(id)?
+        .into_iter()
+        .map(|dir| (dir.rsplit('/').next().unwrap_or_default().to_owned(), Subject::Trial(dir)));
+    let mut found: Vec<_> = runs.chain(trials).collect();
+    let error = match found.len() {
+        1 => return Ok(found.remove(0).1),
+        0 if path.is_dir() => return Ok(Subject::Run(path.to_owned())),
+        0 if path.is_file() => return Ok(Subject::Run(path.with_file_name(""))),
+        0 => Diagnostic::error(format!("no run or trial in `{}` has the id `{id}`", text::path(store.root())))
+            .hint("`evalwright runs` lists the runs"),
+        _ => Diagnostic::error(format!("`{id}` begins several ids: {}", text::names(found.iter().map(|(id, _)| id)))),
+    };
+    Err(error.into())
+}
+
+/// The run that `id` names, with its rows.
+pub(super) fn find_run(id: &str, store: &Store) -> Result<(Run, Vec<Row>), Refusal> {
+    match find(id, store)? {
+        Subject::Run(folder) => read_run(&folder, store),
+        Subject::Trial(_) => Err(Diagnostic::error(format!("`{id}` is a trial, not a run")).into()),
+    }
+}
+
+fn read_run(folder: &Path, store: &Store) -> Result<(Run, Vec<Row>), Refusal> {
+    let mut run =
+        Run::read(folder)?.ok_or_else(|| Diagnostic::error(format!("`{}` holds no `run.json`", text::path(folder))))?;
+    let rows = Row::read_all(folder)?;
+    if run.finished_at.is_none() {
+        let state = if store.is_running(&run.run_id) { "is still running" } else { "was killed" };
+        output::aside(&format!("note: this run {state}; it has only the trials that it has finished"));
+        (run.counts, run.cells) = (Counts::of(&rows), gate::cell_results(&rows));
+    }
+    Ok((run, rows))
 }

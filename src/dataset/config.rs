@@ -1,75 +1,116 @@
-//! `task.toml`, in every spelling that Harbor accepts.
+//! `task.toml`, in every spelling that Harbor accepts. Serialised, it reads as Harbor's own model does.
 
 use std::cell::RefCell;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::Value as Json;
 use toml::de::DeTable;
 
+use super::environment::{Environment, Healthcheck, NetworkPolicy};
 use super::table::{File, Item, Table};
-use super::variables::{Variable, Variables};
+use super::variables::Variables;
 use crate::diagnostic::{Diagnostic, Diagnostics, Source, Span};
 
-#[derive(Debug)]
+pub const DEFAULT_TIMEOUT_SEC: f64 = 600.0;
+
+#[derive(Debug, Serialize)]
 pub struct Config {
-    /// `[task].name`.
-    pub name: Option<String>,
+    pub schema_version: String,
+    pub source: Option<String>,
+    pub task: Option<Package>,
+    pub metadata: BTreeMap<String, Json>,
     pub environment: Environment,
     pub agent: AgentPhase,
     pub verifier: Verifier,
-    pub solution_env: Variables,
-    /// What the task asks for that no sandbox here gives, by name.
-    pub unsupported: Vec<(String, Span)>,
+    pub solution: Solution,
+    pub artifacts: Vec<Artifact>,
+    pub steps: Option<Vec<Step>>,
+    pub multi_step_reward_strategy: Option<Strategy>,
 }
 
-#[derive(Debug)]
-pub struct Environment {
-    pub build_timeout_sec: f64,
-    pub docker_image: Option<String>,
-    pub cpus: Option<f64>,
-    pub memory_mb: Option<u64>,
-    pub storage_mb: Option<u64>,
-    pub workdir: Option<String>,
-    pub env: Variables,
-    /// `None` where the task does not say.
-    pub network: Option<Network>,
-    pub skills_dir: Option<String>,
-    pub mcp_servers: Vec<Json>,
-    pub healthcheck: Option<Healthcheck>,
+#[derive(Debug, Serialize)]
+pub struct Package {
+    pub name: String,
+    version: Option<String>,
+    description: Option<String>,
+    authors: Vec<Json>,
+    keywords: Vec<String>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize)]
 pub struct AgentPhase {
     pub timeout_sec: Option<f64>,
     pub user: Option<String>,
+    #[serde(flatten)]
+    pub network: NetworkPolicy,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize)]
 pub struct Verifier {
     pub timeout_sec: f64,
     pub user: Option<String>,
     pub env: Variables,
+    #[serde(flatten)]
+    pub network: NetworkPolicy,
+    pub environment_mode: Option<Mode>,
+    pub environment: Option<Environment>,
+    pub collect: Vec<Hook>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Network {
-    Public,
-    None,
-    Allowlist,
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Shared,
+    Separate,
 }
 
+/// A command that runs after the agent, to gather what the artifacts should hold.
 #[derive(Clone, Debug, Serialize)]
-pub struct Healthcheck {
+pub struct Hook {
     pub command: String,
-    pub interval_sec: f64,
+    pub service: String,
     pub timeout_sec: f64,
-    pub start_period_sec: f64,
-    pub start_interval_sec: f64,
-    pub retries: u64,
+    pub user: Option<String>,
 }
 
-const DEFAULT_TIMEOUT_SEC: f64 = 600.0;
+#[derive(Debug, Serialize)]
+pub struct Solution {
+    pub env: Variables,
+}
+
+/// A path to bring out of the sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Artifact {
+    pub source: String,
+    pub destination: Option<String>,
+    pub exclude: Vec<String>,
+    /// `None` for the agent's own container.
+    pub service: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Step {
+    pub name: String,
+    pub agent: AgentPhase,
+    pub verifier: Verifier,
+    /// The least of each reward with which the trial goes on.
+    pub min_reward: BTreeMap<String, f64>,
+    pub healthcheck: Option<Healthcheck>,
+    pub artifacts: Vec<Artifact>,
+}
+
+/// How the steps' rewards become the trial's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Strategy {
+    Mean,
+    Final,
+}
+
+/// The name of the agent's own container among a Compose file's services.
+pub const MAIN_SERVICE: &str = "main";
 
 impl Config {
     /// `None` if the text is not TOML. Otherwise a value with an error reads as left out.
@@ -83,175 +124,170 @@ impl Config {
     }
 
     fn read(root: &Table) -> Self {
-        for free_text in ["schema_version", "version", "source"] {
-            root.text(free_text);
-        }
-        root.free("metadata", |_| Some(()));
-        let (environment, agent, verifier) = (root.table("environment"), root.table("agent"), root.table("verifier"));
-        let mut config = Self {
-            name: package_name(&root.table("task")),
-            environment: Environment::read(&environment),
-            agent: AgentPhase { timeout_sec: agent.positive("timeout_sec"), user: user(&agent) },
-            verifier: Verifier {
-                timeout_sec: verifier.positive("timeout_sec").unwrap_or(DEFAULT_TIMEOUT_SEC),
-                user: user(&verifier),
-                env: variables(&verifier),
-            },
-            solution_env: variables(&root.table("solution")),
-            unsupported: Vec::new(),
-        };
-        config.note_networks(&environment, [&agent, &verifier]);
-        config.note_features(root, &environment, &verifier);
-        config
-    }
-
-    fn note_networks(&mut self, environment: &Table, phases: [&Table; 2]) {
-        let baseline = self.environment.network.unwrap_or(Network::Public);
-        if baseline == Network::Allowlist {
-            self.unsupported.push(("a network allowlist".into(), environment.span().clone()));
-        }
-        for phase in phases {
-            match network(phase) {
-                Some(mode) if mode == baseline => self.environment.network = Some(mode),
-                Some(Network::Allowlist) => self.unsupported.push(("a network allowlist".into(), phase.span().clone())),
-                Some(_) => {
-                    self.unsupported.push(("a network that changes between phases".into(), phase.span().clone()))
-                }
-                None => {}
-            }
-        }
-    }
-
-    fn note_features(&mut self, root: &Table, environment: &Table, verifier: &Table) {
-        let filled = |table: &Table, key| table.get(key).filter(|item| !item.list().is_empty()).map(Item::span);
-        let is = |table: &Table, key, choices: &[(&str, bool)]| {
-            table.get(key).filter(|item| item.choice(choices) == Some(true)).map(Item::span)
-        };
-        root.get("multi_step_reward_strategy");
-        environment.texts("gpu_types");
-        let features = [
-            ("several steps", filled(root, "steps")),
-            ("artifacts", filled(root, "artifacts")),
-            ("collect hooks", filled(verifier, "collect")),
-            ("a separate verifier", verifier.get("environment").map(Item::span)),
-            ("a separate verifier", is(verifier, "environment_mode", &[("shared", false), ("separate", true)])),
-            ("Windows", is(environment, "os", &[("linux", false), ("windows", true)])),
-            ("GPUs", environment.get("gpus").filter(|_| environment.whole("gpus") > Some(0)).map(Item::span)),
-            ("a TPU", environment.get("tpu").map(Item::span)),
-        ];
-        self.unsupported.extend(features.into_iter().filter_map(|(name, span)| Some((name.to_owned(), span?))));
-    }
-}
-
-impl Environment {
-    fn read(table: &Table) -> Self {
-        let legacy = table
-            .get("allow_internet")
-            .and_then(Item::flag)
-            .map(|allow| if allow { Network::Public } else { Network::None });
+        let older_version = root.text("version");
+        let strategies = [("mean", Strategy::Mean), ("final", Strategy::Final)];
+        let mut names = HashSet::new();
+        let steps: Vec<_> =
+            root.list("steps").into_iter().filter_map(|step| Step::read(&step.table(), &mut names)).collect();
         Self {
-            build_timeout_sec: table.positive("build_timeout_sec").unwrap_or(DEFAULT_TIMEOUT_SEC),
-            docker_image: table.text("docker_image").filter(|image| !image.is_empty()),
-            cpus: table.positive("cpus"),
-            memory_mb: megabytes(table, "memory_mb", "memory"),
-            storage_mb: megabytes(table, "storage_mb", "storage"),
-            workdir: table.text("workdir"),
-            env: variables(table),
-            network: network(table).or(legacy),
-            skills_dir: table.text("skills_dir"),
-            mcp_servers: table.list("mcp_servers").into_iter().map(mcp_server).collect(),
-            healthcheck: Healthcheck::read(&table.table("healthcheck")),
+            schema_version: root.text("schema_version").or(older_version).unwrap_or_else(|| "1.4".into()),
+            source: root.text("source"),
+            task: Package::read(&root.table("task")),
+            metadata: root.free("metadata", |item| Some(item.json())),
+            environment: Environment::read(&root.table("environment")),
+            agent: AgentPhase::read(&root.table("agent")),
+            verifier: Verifier::read(&root.table("verifier")),
+            solution: Solution { env: Variables::read(&root.table("solution")) },
+            artifacts: Artifact::read_all(root),
+            steps: (!steps.is_empty()).then_some(steps),
+            multi_step_reward_strategy: root
+                .get("multi_step_reward_strategy")
+                .and_then(|item| item.choice(&strategies)),
         }
     }
 }
 
-impl Healthcheck {
+impl Package {
     fn read(table: &Table) -> Option<Self> {
-        let check = Self {
-            command: table.require("command").and_then(Item::text).unwrap_or_default(),
-            interval_sec: table.amount("interval_sec").unwrap_or(5.0),
-            timeout_sec: table.positive("timeout_sec").unwrap_or(30.0),
-            start_period_sec: table.amount("start_period_sec").unwrap_or(0.0),
-            start_interval_sec: table.amount("start_interval_sec").unwrap_or(5.0),
-            retries: table.whole("retries").unwrap_or(3),
+        let (version, description, keywords) =
+            (table.text("version"), table.text("description"), table.texts("keywords"));
+        let authors = table.list("authors").into_iter().map(Item::json).collect();
+        let item = table.require("name")?;
+        let name = item.text()?;
+        let is_half = |half: &str| {
+            half.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && half.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
         };
-        table.exists().then_some(check)
+        match name.split_once('/') {
+            Some((org, short)) if is_half(org) && is_half(short) && !name.contains("..") => {
+                Some(Self { name, version, description, authors, keywords })
+            }
+            _ => item.expected("`org/name`, in letters, digits, `.`, `_` and `-`"),
+        }
     }
 }
 
-fn package_name(table: &Table) -> Option<String> {
-    for informative in ["version", "description", "authors", "keywords"] {
-        table.get(informative);
+impl AgentPhase {
+    fn read(table: &Table) -> Self {
+        Self { timeout_sec: table.positive("timeout_sec"), user: user(table), network: NetworkPolicy::read(table) }
     }
-    let item = table.require("name")?;
-    let name = item.text()?;
-    let is_half = |half: &str| {
-        half.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && half.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-    };
-    match name.split_once('/') {
-        Some((org, short)) if is_half(org) && is_half(short) && !name.contains("..") => Some(name),
-        _ => item.expected("`org/name`, in letters, digits, `.`, `_` and `-`"),
+}
+
+impl Verifier {
+    fn read(table: &Table) -> Self {
+        let own = table.table("environment");
+        let mode = table.get("environment_mode").and_then(|item| {
+            match item.choice(&[("shared", Mode::Shared), ("separate", Mode::Separate)]) {
+                Some(Mode::Shared) if own.exists() => {
+                    item.expected("`separate` where the verifier has an `environment` of its own")
+                }
+                mode => mode,
+            }
+        });
+        Self {
+            timeout_sec: table.positive("timeout_sec").unwrap_or(DEFAULT_TIMEOUT_SEC),
+            user: user(table),
+            env: Variables::read(table),
+            network: NetworkPolicy::read(table),
+            environment_mode: mode,
+            environment: own.exists().then(|| Environment::read(&own)),
+            collect: table.list("collect").into_iter().map(|hook| Hook::read(&hook.table())).collect(),
+        }
+    }
+
+    /// `None` where it leaves the choice to the task.
+    pub fn mode(&self) -> Option<Mode> {
+        self.environment_mode.or(self.environment.as_ref().map(|_| Mode::Separate))
+    }
+}
+
+impl Hook {
+    fn read(table: &Table) -> Self {
+        Self {
+            command: table.require("command").and_then(Item::text).unwrap_or_default(),
+            service: table.text("service").unwrap_or_else(|| MAIN_SERVICE.into()),
+            timeout_sec: table.positive("timeout_sec").unwrap_or(60.0),
+            user: user(table),
+        }
+    }
+}
+
+impl Artifact {
+    fn read_all(table: &Table) -> Vec<Self> {
+        let read = |item: Item| {
+            let artifact = match item.raw().as_str() {
+                Some(source) => Self { source: source.to_owned(), ..Self::default() },
+                None => {
+                    let table = item.table();
+                    Self {
+                        destination: table.text("destination"),
+                        exclude: table.texts("exclude"),
+                        service: table.text("service").filter(|service| service != MAIN_SERVICE),
+                        source: table.require("source").and_then(Item::text)?,
+                    }
+                }
+            };
+            artifact
+                .check()
+                .map_err(|problem| table.report(Diagnostic::error(problem).at(&item.span())))
+                .ok()
+                .map(|()| artifact)
+        };
+        table.list("artifacts").into_iter().filter_map(read).collect()
+    }
+
+    pub fn check(&self) -> Result<(), &'static str> {
+        let climbs = |path: &str| path.split('/').any(|part| part == "..");
+        match &self.destination {
+            _ if climbs(&self.source) || self.source.trim_matches(['/', '.']).is_empty() => {
+                Err("an artifact's source must name a file or folder, without `..`")
+            }
+            _ if self.service.is_some() && !self.source.starts_with('/') => {
+                Err("the source of another service's artifact must be absolute")
+            }
+            Some(path) if climbs(path) || path.starts_with('/') || path.contains('\\') || path == "manifest.json" => {
+                Err("an artifact's destination must be relative, without `..` or `\\`, and not `manifest.json`")
+            }
+            _ if self.exclude.iter().any(|pattern| globset::Glob::new(pattern).is_err()) => {
+                Err("an artifact's `exclude` has an invalid pattern")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Step {
+    /// `names` are those of the steps before it, in lower case.
+    fn read(table: &Table, names: &mut HashSet<String>) -> Option<Self> {
+        let least = |item: Item| item.number_where("a number, or a table of numbers", f64::is_finite);
+        let min_reward = table.get("min_reward").map(|item| match item.raw().is_table() {
+            true => item.free(least),
+            false => least(item).map(|least| ("reward".to_owned(), least)).into_iter().collect(),
+        });
+        let step = Self {
+            agent: AgentPhase::read(&table.table("agent")),
+            verifier: Verifier::read(&table.table("verifier")),
+            min_reward: min_reward.unwrap_or_default(),
+            healthcheck: Healthcheck::read(&table.table("healthcheck")),
+            artifacts: Artifact::read_all(table),
+            name: table.require("name").and_then(Item::text)?,
+        };
+        let name = &step.name;
+        if name.trim_matches('.').is_empty()
+            || name.len() > 255
+            || name.contains(|c: char| c.is_control() || "/\\".contains(c))
+        {
+            return table.get("name")?.expected("the name of a folder in `steps/`");
+        }
+        if names.insert(name.to_lowercase()) {
+            Some(step)
+        } else {
+            table.get("name")?.expected("different for each step")
+        }
     }
 }
 
 fn user(table: &Table) -> Option<String> {
     let item = table.get("user")?;
     if item.raw().is_integer() { Some(item.json().to_string()) } else { item.text() }
-}
-
-fn variables(table: &Table) -> Variables {
-    Variables(table.free("env", |item| Some(Variable { text: item.text()?, span: item.span() })))
-}
-
-fn network(table: &Table) -> Option<Network> {
-    let modes = [("public", Network::Public), ("no-network", Network::None), ("allowlist", Network::Allowlist)];
-    let mode = table.get("network_mode").and_then(|item| item.choice(&modes));
-    if let Some(hosts) =
-        table.get("allowed_hosts").filter(|hosts| !hosts.list().is_empty() && mode != Some(Network::Allowlist))
-    {
-        table.report(Diagnostic::error("`allowed_hosts` needs `network_mode = \"allowlist\"`").at(&hosts.span()));
-    }
-    mode
-}
-
-/// A size, from its key in megabytes or from the older key with a unit.
-fn megabytes(table: &Table, key: &'static str, older_key: &'static str) -> Option<u64> {
-    let stated = table.whole(key);
-    let Some(older) = table.get(older_key) else { return stated };
-    let Some(text) = older.raw().as_str() else {
-        let warning = Diagnostic::warning(format!("`{older_key}` is ignored unless it is text, such as \"2G\""));
-        table.report(warning.at(&older.span()).hint(format!("use `{key}` for a number")));
-        return stated;
-    };
-    let text = text.trim().to_uppercase();
-    let size = [('G', 1024.0), ('M', 1.0), ('K', 1.0 / 1024.0)]
-        .into_iter()
-        .find_map(|(unit, factor)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * factor))
-        .filter(|size| (0.0..1e12).contains(size));
-    match size.map(|size| size as u64) {
-        None => older.expected("a number and `G`, `M` or `K`, such as \"2G\""),
-        Some(size) if stated.is_some_and(|stated| stated != size) => {
-            older.expected(&format!("the same size as `{key}`"))
-        }
-        size => size,
-    }
-}
-
-fn mcp_server(item: Item) -> Json {
-    let table = item.table();
-    let transports =
-        [("stdio", "stdio"), ("sse", "sse"), ("streamable-http", "streamable-http"), ("http", "streamable-http")];
-    let transport = table.get("transport").and_then(|item| item.choice(&transports)).unwrap_or("sse");
-    table.require(if transport == "stdio" { "command" } else { "url" });
-    let mut server = serde_json::json!({
-        "name": table.require("name").and_then(Item::text),
-        "transport": transport,
-        "url": table.text("url"),
-        "command": table.text("command"),
-        "args": table.texts("args"),
-        "headers": table.get("headers").map(Item::json),
-    });
-    server.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-    server
 }

@@ -1,5 +1,7 @@
 //! Chooses among a dataset's tasks.
 
+use std::collections::BTreeSet;
+
 use globset::{Glob, GlobMatcher};
 
 use super::task::Candidate;
@@ -12,6 +14,7 @@ pub struct Filter {
     /// Each pattern must match a task, so that a slip cannot shrink a benchmark unseen.
     pub include: Option<Vec<Pattern>>,
     pub exclude: Vec<Pattern>,
+    pub metadata: Vec<Wanted>,
     /// How many tasks, and the seed.
     pub sample: Option<(usize, u64)>,
     pub limit: Option<usize>,
@@ -30,7 +33,7 @@ impl Pattern {
     }
 
     fn matches(&self, task: &Candidate) -> bool {
-        self.glob.is_match(&task.folder_name) || self.glob.is_match(task.name())
+        self.glob.is_match(&task.located.name) || self.glob.is_match(task.name())
     }
 
     fn check(&self, tasks: &[Candidate], report: fn(String) -> Diagnostic) -> Option<Diagnostic> {
@@ -42,11 +45,56 @@ impl Pattern {
     }
 }
 
+/// The values, any of which a task's `[metadata]` must have under a key.
+pub struct Wanted {
+    pub key: String,
+    pub values: Vec<(String, Span)>,
+}
+
+impl Wanted {
+    /// A list, such as `tags`, counts by each of its items.
+    fn found(&self, task: &Candidate) -> Vec<String> {
+        let value = task.config.as_ref().and_then(|config| config.metadata.get(&self.key));
+        let items =
+            value.into_iter().flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+        items.map(|item| item.as_str().map_or_else(|| item.to_string(), str::to_owned)).collect()
+    }
+
+    /// A task whose metadata cannot be read is kept, to be named as broken.
+    fn matches(&self, task: &Candidate) -> bool {
+        task.config.is_none()
+            || self.found(task).iter().any(|found| self.values.iter().any(|(value, _)| same(found, value)))
+    }
+
+    fn check(&self, tasks: &[Candidate]) -> Vec<Diagnostic> {
+        let known: BTreeSet<_> = tasks.iter().flat_map(|task| self.found(task)).collect();
+        let keys = || {
+            tasks
+                .iter()
+                .filter_map(|task| task.config.as_ref())
+                .flat_map(|config| config.metadata.keys())
+                .collect::<BTreeSet<_>>()
+        };
+        let unmatched = |(value, span): &(String, Span)| {
+            let error = Diagnostic::error(format!("no task has `{}` = `{value}` in its metadata", self.key)).at(span);
+            if known.is_empty() { error.suggest(&self.key, keys()) } else { error.suggest(value, &known) }
+        };
+        self.values.iter().filter(|(value, _)| !known.iter().any(|found| same(found, value))).map(unmatched).collect()
+    }
+}
+
+/// `45` is `45.0`.
+fn same(a: &str, b: &str) -> bool {
+    a == b || a.parse::<f64>().is_ok_and(|a| b.parse() == Ok(a))
+}
+
 impl Filter {
     pub fn apply(&self, mut tasks: Vec<Candidate>, diagnostics: &mut Diagnostics) -> Vec<Candidate> {
         diagnostics
             .extend(self.include.iter().flatten().filter_map(|pattern| pattern.check(&tasks, Diagnostic::error)));
         diagnostics.extend(self.exclude.iter().filter_map(|pattern| pattern.check(&tasks, Diagnostic::warning)));
+        diagnostics.extend(self.metadata.iter().flat_map(|wanted| wanted.check(&tasks)));
+        tasks.retain(|task| self.metadata.iter().all(|wanted| wanted.matches(task)));
         let any = |patterns: &[Pattern], task: &Candidate| patterns.iter().any(|pattern| pattern.matches(task));
         tasks
             .retain(|task| self.include.as_ref().is_none_or(|include| any(include, task)) && !any(&self.exclude, task));
@@ -54,7 +102,7 @@ impl Filter {
             // Ranking by a hash keeps a draw stable as tasks are added or the sample grows.
             tasks.sort_by_cached_key(|task| Digest::of(format!("{seed}:{}", task.name())));
             tasks.truncate(count);
-            tasks.sort_by(|a, b| a.folder_name.cmp(&b.folder_name));
+            tasks.sort_by(|a, b| a.located.name.cmp(&b.located.name));
         }
         tasks.truncate(self.limit.unwrap_or(usize::MAX));
         tasks

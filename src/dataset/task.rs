@@ -1,12 +1,18 @@
-//! One task folder.
+//! One task folder. A task with no `[[steps]]` is read as one with a single, nameless stage.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::config::Config;
+use super::config::{Artifact, Config, Hook, Mode, Step};
+use super::environment::{Environment, Healthcheck, Network, NetworkPolicy};
+use super::harbor::Digests;
+use super::variables::Variables;
+use super::{Located, Origin};
+use crate::compose::{self, ComposeFile};
 use crate::diagnostic::{Diagnostic, Diagnostics, Source};
 use crate::text;
-use crate::tree::{Depth, Rules, Tree};
+use crate::tree::{Depth, Rules, Tree, TreeError};
 
 #[derive(Debug)]
 pub struct Task {
@@ -14,101 +20,293 @@ pub struct Task {
     pub name: String,
     /// Canonical.
     pub dir: PathBuf,
+    /// `None` for a task that is the user's own.
+    pub origin: Option<Origin>,
     pub config: Config,
-    pub instruction: String,
-    /// The Dockerfile, unless the task names a ready image.
+    /// The agent's sandbox.
+    pub site: Site,
+    pub stages: Vec<Stage>,
+    digests: OnceLock<Option<Digests>>,
+}
+
+/// A sandbox as a task defines it.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub environment: Environment,
+    /// The build context; `None` if it is missing or empty.
+    pub files: Option<Arc<Tree>>,
     pub dockerfile: Option<Arc<Source>>,
-    /// `None` where the task has no such folder, or it is not used.
-    pub environment: Option<Arc<Tree>>,
-    pub tests: Arc<Tree>,
+    pub compose: Option<Arc<ComposeFile>>,
+}
+
+/// One turn of the agent and its grading, with what it takes from the task filled in.
+#[derive(Debug)]
+pub struct Stage {
+    pub name: Option<String>,
+    pub instruction: String,
+    /// Goes to the working directory first.
+    pub workdir: Option<Arc<Tree>>,
+    pub healthcheck: Option<Healthcheck>,
     pub solution: Option<Arc<Tree>>,
+    pub agent_timeout_sec: Option<f64>,
+    pub agent_user: Option<String>,
+    pub hooks: Vec<Hook>,
+    pub artifacts: Vec<Artifact>,
+    /// A sandbox of their own for the tests.
+    pub grader: Option<Site>,
+    /// The task's and the step's, laid over each other; neither if the grader's image has the tests.
+    pub tests: [Option<Arc<Tree>>; 2],
+    pub verifier_timeout_sec: f64,
+    pub verifier_user: Option<String>,
+    pub verifier_env: Variables,
+    pub min_reward: BTreeMap<String, f64>,
+    /// The policies of the phases that run in the agent's sandbox.
+    networks: Vec<NetworkPolicy>,
 }
 
 /// A task whose `task.toml` has been read, which is enough to filter it.
 pub struct Candidate {
-    /// As the dataset lists it, which may be a link.
-    pub path: PathBuf,
-    pub folder_name: String,
+    pub located: Located,
     dir: PathBuf,
     pub config: Option<Config>,
     diagnostics: Diagnostics,
 }
 
 impl Candidate {
-    pub fn read(path: &Path) -> Self {
-        let folder_name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let dir = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    pub fn read(located: Located) -> Self {
+        let dir = located.path.canonicalize().unwrap_or_else(|_| located.path.clone());
         let mut diagnostics = Diagnostics::default();
-        let source = diagnostics.keep(required(&dir, "task.toml").and_then(|file| Source::read(&file)));
+        let confined = located.origin.as_ref().map_or(Ok(()), |origin| confine(&located.name, &dir, &origin.root));
+        let source = diagnostics.keep(confined.and_then(|()| required(&dir, "task.toml")));
         let config = source.and_then(|source| Config::parse(&source, &mut diagnostics));
-        Self { path: path.to_owned(), folder_name, dir, config, diagnostics }
+        Self { located, dir, config, diagnostics }
     }
 
     pub fn name(&self) -> &str {
-        self.config.as_ref().and_then(|config| config.name.as_deref()).unwrap_or(&self.folder_name)
+        self.config.as_ref().and_then(|config| config.task.as_ref()).map_or(&self.located.name, |package| &package.name)
     }
 
     /// Reads the rest. The task is `None` if any diagnostic is an error.
     pub fn load(mut self, depth: Depth) -> (Option<Task>, Diagnostics) {
-        let mut diagnostics = std::mem::take(&mut self.diagnostics);
-        let task = self.finish(depth, &mut diagnostics);
-        (task.filter(|_| !diagnostics.has_errors()), diagnostics)
-    }
-
-    fn finish(self, depth: Depth, diagnostics: &mut Diagnostics) -> Option<Task> {
         let name = self.name().to_owned();
-        let (dir, config) = (self.dir, self.config?);
-        let unsupported = |feature: &str| {
-            Diagnostic::error(format!("task `{name}` needs {feature}, which evalwright cannot give it"))
-        };
-        diagnostics.extend(config.unsupported.iter().map(|(feature, span)| unsupported(feature).at(span)));
-        let compose = dir.join("environment/docker-compose.yaml");
-        if compose.exists() {
-            diagnostics.push(unsupported("Docker Compose").in_file(&compose));
-        }
-        if compose.exists() || !config.unsupported.is_empty() {
-            return None;
-        }
-
-        let instruction = diagnostics.keep(required(&dir, "instruction.md").and_then(|file| Source::read(&file)));
-        let dockerfile = match config.environment.docker_image {
-            Some(_) => None,
-            None => {
-                let file = required(&dir, "environment/Dockerfile")
-                    .map_err(|error| error.hint("add one, or set `docker_image` in `task.toml`"));
-                diagnostics.keep(file.and_then(|file| Source::read(&file)))
-            }
-        };
-        diagnostics.keep(required(&dir, "tests/test.sh"));
-
-        let mut tree = |folder: &str, rules| {
-            let path = Some(dir.join(folder)).filter(|path| path.is_dir())?;
-            let tree = Tree::read(&path, rules, depth)
-                .map_err(|error| Diagnostic::error(error.to_string()).in_file(&error.path));
-            diagnostics.keep(tree).map(Arc::new)
-        };
-        let environment = tree("environment", Rules::Context).filter(|tree| !tree.listing.is_empty());
-        let [tests, solution] = ["tests", "solution"].map(|folder| tree(folder, Rules::TaskPart { task: &dir }));
-        let solution = solution.filter(|solution| solution.listing.contains_key("solve.sh"));
-        let instruction = strip_canary(&instruction?.text).to_owned();
-        Some(Task { name, config, instruction, dockerfile, environment, tests: tests?, solution, dir })
+        let Some(config) = self.config else { return (None, self.diagnostics) };
+        let mut reader = Reader { dir: &self.dir, config: &config, depth, diagnostics: &mut self.diagnostics };
+        let mut site = reader.site("environment", config.environment.clone());
+        let shared = [reader.part("tests"), reader.part("solution")];
+        let steps: Vec<_> = config.steps.as_ref().map_or(vec![None], |steps| steps.iter().map(Some).collect());
+        let stages: Vec<_> = steps.into_iter().filter_map(|step| reader.stage(step, &site, &shared)).collect();
+        // A phase that states the default has stated the task's network.
+        let is_public =
+            stages.iter().flat_map(|stage| &stage.networks).any(|phase| phase.network_mode == Some(Network::Public));
+        let baseline = &mut site.environment.network.network_mode;
+        *baseline = baseline.or(is_public.then_some(Network::Public));
+        let task =
+            Task { name, dir: self.dir, origin: self.located.origin, config, site, stages, digests: OnceLock::new() };
+        ((!self.diagnostics.has_errors()).then_some(task), self.diagnostics)
     }
 }
 
 impl Task {
-    /// The files to copy into the working directory: those of a task that has a ready image and
-    /// nothing to build.
-    pub fn loose_files(&self) -> Option<&Arc<Tree>> {
-        self.environment.as_ref().filter(|tree| !tree.listing.contains_key("Dockerfile"))
+    /// The agent's sandbox, and each separate verifier's.
+    pub fn sites(&self) -> impl Iterator<Item = &Site> {
+        std::iter::once(&self.site).chain(self.stages.iter().filter_map(|stage| stage.grader.as_ref()))
+    }
+
+    /// An error for each thing that it needs and no sandbox gives.
+    pub fn unsupported(&self) -> Vec<Diagnostic> {
+        let mut needs = Vec::new();
+        for environment in self.sites().map(|site| &site.environment) {
+            let lacks = [
+                (environment.os != "linux", "Windows"),
+                (environment.tpu.is_some(), "a TPU"),
+                (environment.network.network_mode == Some(Network::Allowlist), "a network allowlist"),
+            ];
+            needs.extend(
+                lacks.into_iter().filter(|(lacks, _)| *lacks).map(|(_, need)| (need, &environment.network.span)),
+            );
+        }
+        let baseline = self.site.environment.network.network_mode.unwrap_or(Network::Public);
+        for phase in self.stages.iter().flat_map(|stage| &stage.networks) {
+            match phase.network_mode.filter(|mode| *mode != baseline) {
+                Some(Network::Allowlist) => needs.push(("a network allowlist", &phase.span)),
+                Some(_) => needs.push(("a network that changes between phases", &phase.span)),
+                None => {}
+            }
+        }
+        let refuse = |(need, span)| {
+            Diagnostic::error(format!("task `{}` needs {need}, which evalwright cannot give it", self.name)).at(span)
+        };
+        needs.into_iter().map(refuse).collect()
+    }
+
+    /// Harbor's two digests; `None` if a file cannot be read.
+    pub fn digests(&self) -> Option<&Digests> {
+        self.digests.get_or_init(|| Digests::of(&self.dir).ok()).as_ref()
     }
 }
 
-fn required(dir: &Path, file: &str) -> Result<PathBuf, Diagnostic> {
-    let path = dir.join(file);
-    if path.is_file() {
-        return Ok(path);
+impl Site {
+    /// The files to copy into the working directory: those beside a ready image with nothing to build.
+    pub fn loose_files(&self) -> Option<&Arc<Tree>> {
+        self.files.as_ref().filter(|_| self.dockerfile.is_none() && self.compose.is_none())
     }
-    Err(Diagnostic::error(format!("task `{}` has no `{file}`", text::path(dir))).in_file(&path))
+}
+
+struct Reader<'a> {
+    dir: &'a Path,
+    config: &'a Config,
+    depth: Depth,
+    diagnostics: &'a mut Diagnostics,
+}
+
+impl Reader<'_> {
+    fn tree(&mut self, folder: &str, rules: Rules) -> Option<Arc<Tree>> {
+        let path = Some(self.dir.join(folder)).filter(|path| path.is_dir())?;
+        let tree = self.diagnostics.keep(Tree::read(&path, rules, self.depth).map_err(TreeError::into_diagnostic))?;
+        (!tree.listing.is_empty()).then(|| Arc::new(tree))
+    }
+
+    fn part(&mut self, folder: &str) -> Option<Arc<Tree>> {
+        self.tree(folder, Rules::TaskPart { task: self.dir })
+    }
+
+    fn text(&mut self, file: &str) -> Option<Arc<Source>> {
+        let path = Some(self.dir.join(file)).filter(|path| path.is_file())?;
+        self.diagnostics.keep(Source::read(&path))
+    }
+
+    fn site(&mut self, folder: &str, environment: Environment) -> Site {
+        let compose = self.text(&format!("{folder}/{}", compose::FILE));
+        // Other services may be built from what the main one's `.dockerignore` leaves out.
+        let files = self.tree(folder, if compose.is_some() { Rules::ComposeProject } else { Rules::Context });
+        let dockerfile = format!("{folder}/Dockerfile");
+        if environment.docker_image.is_none() && compose.is_none() && !self.dir.join(&dockerfile).is_file() {
+            self.diagnostics.push(missing(self.dir, &dockerfile).hint("add one, or set `docker_image` in `task.toml`"));
+        }
+        let compose = compose.and_then(|source| self.diagnostics.keep(ComposeFile::parse(source))).map(Arc::new);
+        Site { environment, files, dockerfile: self.text(&dockerfile), compose }
+    }
+
+    /// `shared` is the task's own tests and solution.
+    fn stage(&mut self, step: Option<&Step>, site: &Site, shared: &[Option<Arc<Tree>>; 2]) -> Option<Stage> {
+        let config = self.config;
+        let folder = step.map(|step| format!("steps/{}/", step.name)).unwrap_or_default();
+        let instruction = self.diagnostics.keep(required(self.dir, &format!("{folder}instruction.md")));
+        let [own_tests, own_solution, workdir] =
+            ["tests", "solution", "workdir"].map(|part| step.and_then(|_| self.part(&format!("{folder}{part}"))));
+        let (agent, verifier) = step.map_or((&config.agent, &config.verifier), |step| (&step.agent, &step.verifier));
+        let stated = |own: &NetworkPolicy, task: &NetworkPolicy| {
+            if own.network_mode.is_some() { own.clone() } else { task.clone() }
+        };
+        let verifier_network = stated(&verifier.network, &config.verifier.network);
+
+        let mut networks = vec![stated(&agent.network, &config.agent.network)];
+        let (mut grader, bundled) = match verifier.mode().or(config.verifier.mode()) {
+            Some(Mode::Separate) => self.grader(step, &folder, site),
+            _ => (None, false),
+        };
+        match &mut grader {
+            Some(grader) => grader.environment.network = stated(&verifier_network, &grader.environment.network),
+            None => networks.push(verifier_network),
+        }
+        let tests = if bundled { [None, None] } else { [shared[0].clone(), own_tests] };
+        if !bundled
+            && !self.dir.join("tests/test.sh").is_file()
+            && !self.dir.join(format!("{folder}tests/test.sh")).is_file()
+        {
+            self.diagnostics.push(missing(self.dir, &format!("{folder}tests/test.sh")));
+        }
+        let stage = Stage {
+            name: step.map(|step| step.name.clone()),
+            instruction: strip_canary(&instruction?.text).to_owned(),
+            workdir,
+            healthcheck: step.and_then(|step| step.healthcheck.clone()),
+            solution: own_solution.or(shared[1].clone()).filter(|solution| solution.listing.contains_key("solve.sh")),
+            agent_timeout_sec: agent.timeout_sec.or(config.agent.timeout_sec),
+            agent_user: agent.user.clone().or(config.agent.user.clone()),
+            hooks: config
+                .verifier
+                .collect
+                .iter()
+                .chain(step.iter().flat_map(|step| &step.verifier.collect))
+                .cloned()
+                .collect(),
+            artifacts: config.artifacts.iter().chain(step.iter().flat_map(|step| &step.artifacts)).cloned().collect(),
+            grader,
+            tests,
+            // Unlike the rest, a step's does not fall back to the task's.
+            verifier_timeout_sec: verifier.timeout_sec,
+            verifier_user: verifier.user.clone().or(config.verifier.user.clone()),
+            verifier_env: config.verifier.env.with(&verifier.env),
+            min_reward: step.map(|step| step.min_reward.clone()).unwrap_or_default(),
+            networks,
+        };
+        let named = stage
+            .hooks
+            .iter()
+            .map(|hook| &hook.service)
+            .chain(stage.artifacts.iter().filter_map(|artifact| artifact.service.as_ref()));
+        for service in named.filter(|service| *service != super::config::MAIN_SERVICE && site.compose.is_none()) {
+            let message = format!(
+                "task `{}` names the service `{service}`, and has no `{}`",
+                text::path(self.dir),
+                compose::FILE
+            );
+            self.diagnostics.push(Diagnostic::error(message).in_file(&self.dir.join("task.toml")));
+        }
+        Some(stage)
+    }
+
+    /// A separate verifier's sandbox, and whether its image has the tests in it.
+    fn grader(&mut self, step: Option<&Step>, folder: &str, site: &Site) -> (Option<Site>, bool) {
+        let own = step.map(|step| (&step.verifier.environment, format!("{folder}tests")));
+        let choices: Vec<_> =
+            own.into_iter().chain([(&self.config.verifier.environment, "tests".to_owned())]).collect();
+        // It replaces the task's table; the two are not merged.
+        let table =
+            choices.iter().find_map(|(environment, _)| environment.as_ref()).unwrap_or(&self.config.environment);
+        let with_image = |docker_image| Environment { docker_image, healthcheck: None, ..table.clone() };
+        for (environment, tests) in &choices {
+            if let Some(image) = environment.as_ref().and_then(|environment| environment.docker_image.clone()) {
+                return (
+                    Some(Site { environment: with_image(Some(image)), files: None, dockerfile: None, compose: None }),
+                    true,
+                );
+            }
+            if ["Dockerfile", compose::FILE].iter().any(|file| self.dir.join(tests).join(file).is_file()) {
+                return (Some(self.site(tests, with_image(None))), true);
+            }
+        }
+        (Some(Site { environment: with_image(site.environment.docker_image.clone()), ..site.clone() }), false)
+    }
+}
+
+fn missing(dir: &Path, file: &str) -> Diagnostic {
+    Diagnostic::error(format!("task `{}` has no `{file}`", text::path(dir))).in_file(&dir.join(file))
+}
+
+fn required(dir: &Path, file: &str) -> Result<Arc<Source>, Diagnostic> {
+    let path = dir.join(file);
+    if path.is_file() { Source::read(&path) } else { Err(missing(dir, file)) }
+}
+
+/// A downloaded task may hold no link to anything outside itself.
+fn confine(name: &str, dir: &Path, download: &Path) -> Result<(), Diagnostic> {
+    if !dir.starts_with(download) {
+        return Err(Diagnostic::error(format!("task `{name}` is a link that leaves its dataset")));
+    }
+    let links = walkdir::WalkDir::new(dir).into_iter().flatten().filter(|entry| entry.path_is_symlink());
+    for link in links.map(walkdir::DirEntry::into_path) {
+        let is_relative = link.read_link().is_ok_and(|target| target.is_relative());
+        if !is_relative || !link.canonicalize().is_ok_and(|real| real.starts_with(dir)) {
+            let shown = link.strip_prefix(dir).unwrap_or(&link).display();
+            return Err(Diagnostic::error(format!(
+                "`{shown}` of task `{name}` is a link that leaves the task, or leads nowhere"
+            ))
+            .in_file(&link));
+        }
+    }
+    Ok(())
 }
 
 /// Drops the leading comment lines that mark a benchmark's text against training on it.

@@ -2,21 +2,26 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::Serialize;
+
+use super::table::Table;
 use crate::diagnostic::{Diagnostic, Span};
 use crate::secret::{Env, Setting, looks_secret};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Variables(pub BTreeMap<String, Variable>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
+#[serde(transparent)]
 pub struct Variable {
     pub text: String,
+    #[serde(skip)]
     pub span: Span,
 }
 
 impl Variable {
     /// The host variable that this reads, and its default.
-    pub fn reference(&self) -> Option<(&str, Option<&str>)> {
+    fn reference(&self) -> Option<(&str, Option<&str>)> {
         let inside = self.text.strip_prefix("${")?.strip_suffix('}')?;
         let (name, default) = inside.split_once(":-").map_or((inside, None), |(name, default)| (name, Some(default)));
         (!name.is_empty() && !name.contains(['}', ':'])).then_some((name, default))
@@ -24,41 +29,98 @@ impl Variable {
 }
 
 impl Variables {
-    /// Where the host variable `name` is read.
-    pub fn reader_of(&self, name: &str) -> Option<&Span> {
-        self.0
-            .values()
-            .find(|variable| variable.reference().is_some_and(|(read, _)| read == name))
-            .map(|variable| &variable.span)
+    pub(super) fn read(table: &Table) -> Self {
+        Self(table.free("env", |item| Some(Variable { text: item.text()?, span: item.span() })))
     }
 
-    /// Reads the host's variables. A secret stays a name: it is one if the pipeline `declared` it,
-    /// or if it or the variable it fills is named like one. `unset` hears of each other variable
-    /// that the host lacks.
-    pub fn resolve(&self, declared: &BTreeSet<String>, mut unset: impl FnMut(Diagnostic)) -> Env {
-        let mut env = Env::new();
-        for (key, variable) in &self.0 {
-            let setting = match variable.reference() {
-                None => Setting::Plain(variable.text.clone()),
-                Some((name, default)) => {
-                    let is_secret = declared.contains(name) || looks_secret(name) || looks_secret(key);
-                    match (std::env::var(name).ok(), default) {
-                        // Unlike in a shell, a variable that is set but empty stays empty.
-                        (Some(value), Some(_)) if value.is_empty() => Setting::Plain(value),
-                        (None, Some(default)) => Setting::Plain(default.to_owned()),
-                        _ if is_secret => Setting::Secret(name.to_owned()),
-                        (Some(value), _) => Setting::Plain(value),
-                        (None, None) => {
-                            let error =
-                                Diagnostic::error(format!("the host variable `{name}` is not set")).at(&variable.span);
-                            unset(error.hint(format!("set it, or give a default: `${{{name}:-default}}`")));
-                            continue;
-                        }
-                    }
-                }
-            };
-            env.insert(key.clone(), setting);
-        }
-        env
+    /// These, with `others` laid over them.
+    pub fn with(&self, others: &Self) -> Self {
+        Self(self.0.clone().into_iter().chain(others.0.clone()).collect())
     }
+
+    /// Those that `others` does not replace.
+    pub fn without(&self, others: &Self) -> Self {
+        Self(self.0.clone().into_iter().filter(|(name, _)| !others.0.contains_key(name)).collect())
+    }
+
+    /// Where the host variable `name` is read.
+    pub fn reader_of(&self, name: &str) -> Option<&Span> {
+        let reads = |variable: &&Variable| variable.reference().is_some_and(|(read, _)| read == name);
+        self.0.values().find(reads).map(|variable| &variable.span)
+    }
+}
+
+/// The host's variables, as one task may read them.
+pub struct Host<'a> {
+    /// The names that the pipeline calls secret. So is any that is named like one.
+    pub secrets: &'a BTreeSet<String>,
+    /// `None` for a task that may read all.
+    pub allowed: Option<&'a BTreeSet<String>>,
+    /// Whether a variable that is not set is only worth a warning.
+    pub is_rehearsal: bool,
+}
+
+impl Host<'_> {
+    /// A secret stays a name.
+    pub fn resolve(&self, variables: &Variables, mut report: impl FnMut(Diagnostic)) -> Env {
+        let mut resolve = |key: &str, variable: &Variable| match variable.reference() {
+            None => Some(Setting::Plain(variable.text.clone())),
+            Some((name, None)) => self.required(name, key).map_err(|error| report(error.at(&variable.span))).ok(),
+            Some((name, Some(default))) => {
+                let read = self.optional(name, key, |warning| report(warning.at(&variable.span)));
+                read.or(Some(Setting::Plain(default.to_owned())))
+            }
+        };
+        variables.0.iter().filter_map(|(key, variable)| Some((key.clone(), resolve(key, variable)?))).collect()
+    }
+
+    /// `None` if it is not set or not allowed. `key` is the variable that it fills.
+    pub fn optional(&self, name: &str, key: &str, mut report: impl FnMut(Diagnostic)) -> Option<Setting> {
+        let value = std::env::var(name).ok()?;
+        if !self.allows(name) {
+            report(with_remedy(
+                Diagnostic::warning(format!("the host's `{name}` is not passed to a downloaded task")),
+                name,
+            ));
+            return None;
+        }
+        // Unlike in a shell, a variable that is set but empty stays empty.
+        Some(if self.is_secret(name, key) && !value.is_empty() {
+            Setting::Secret(name.to_owned())
+        } else {
+            Setting::Plain(value)
+        })
+    }
+
+    fn required(&self, name: &str, key: &str) -> Result<Setting, Diagnostic> {
+        if !self.allows(name) {
+            return Err(with_remedy(
+                Diagnostic::error(format!("a downloaded task reads the host variable `{name}`")),
+                name,
+            ));
+        }
+        // A secret that is not set matters only if a trial must run.
+        if self.is_secret(name, key) {
+            return Ok(Setting::Secret(name.to_owned()));
+        }
+        std::env::var(name).map(Setting::Plain).map_err(|_| {
+            let report = if self.is_rehearsal { Diagnostic::warning } else { Diagnostic::error };
+            report(format!("the host variable `{name}` is not set"))
+                .hint(format!("set it, or give a default: `${{{name}:-default}}`"))
+        })
+    }
+
+    fn allows(&self, name: &str) -> bool {
+        self.allowed.is_none_or(|allowed| allowed.contains(name))
+    }
+
+    fn is_secret(&self, name: &str, key: &str) -> bool {
+        self.secrets.contains(name) || looks_secret(name) || looks_secret(key)
+    }
+}
+
+fn with_remedy(diagnostic: Diagnostic, name: &str) -> Diagnostic {
+    diagnostic.hint(format!(
+        "if you trust it with that, add `allow_env: [{name}]` to the dataset, or pass `--allow-env {name}`"
+    ))
 }

@@ -17,6 +17,7 @@ mod yaml;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
@@ -51,9 +52,9 @@ const SHARED_SECTIONS: [&str; 4] = ["vars", "datasets", "agents", "sandboxes"];
 
 impl Manifest {
     /// `None` if too little could be read to check anything further.
-    pub fn load(path: &Path, overrides: &[(String, String)], diagnostics: &mut Diagnostics) -> Option<Self> {
-        let path = diagnostics.keep(locate(path))?;
-        let root = read_file(&path, false, diagnostics)?;
+    pub fn load(source: &Arc<Source>, overrides: &[(String, String)], diagnostics: &mut Diagnostics) -> Option<Self> {
+        let path = source.path.clone();
+        let root = read_file(source, false, diagnostics)?;
         let sections = gather(&root, &mut vec![path.clone()], diagnostics);
         let steps = entries(&root, "steps");
         if steps.is_empty() && !root.has_errors() {
@@ -123,20 +124,20 @@ pub fn render(node: &Node, place: &[&str], scope: &Scope, diagnostics: &mut Diag
     rendered
 }
 
-fn locate(path: &Path) -> Result<PathBuf, Diagnostic> {
+/// A pipeline file, under its canonical path.
+pub fn open(path: &Path) -> Result<Arc<Source>, Diagnostic> {
     let shown = text::path(path);
     match path.canonicalize() {
         Ok(real) if real.is_dir() => {
             Err(Diagnostic::error(format!("`{shown}` is a folder, not a pipeline file")).in_file(path))
         }
-        Ok(real) => Ok(real),
+        Ok(real) => Source::read(&real),
         Err(error) => Err(Diagnostic::error(format!("cannot read `{shown}`: {error}")).in_file(path)),
     }
 }
 
-fn read_file(path: &Path, imported: bool, diagnostics: &mut Diagnostics) -> Option<Node> {
-    let source = diagnostics.keep(Source::read(path))?;
-    let parsed = yaml::parse(&source, diagnostics);
+fn read_file(source: &Arc<Source>, imported: bool, diagnostics: &mut Diagnostics) -> Option<Node> {
+    let parsed = yaml::parse(source, diagnostics);
     let mut root = diagnostics.keep(parsed)?;
     if let (true, None, Kind::Map(fields)) = (imported, root.get("version").map(drop), &mut root.kind) {
         // An imported file may leave its version to the file that imports it.
@@ -182,8 +183,9 @@ fn read_import(import: &Node, chain: &mut Vec<PathBuf>, diagnostics: &mut Diagno
         diagnostics.push(Diagnostic::error("an import cannot be a template").at(&import.span));
         return None;
     }
-    let path = locate(&import.span.folder().join(import.text()?));
-    let path = diagnostics.keep(path.map_err(|error| error.at(&import.span)))?;
+    let source = open(&import.span.folder().join(import.text()?));
+    let source = diagnostics.keep(source.map_err(|error| error.or_at(&import.span)))?;
+    let path = source.path.clone();
     if let Some(start) = chain.iter().position(|file| *file == path) {
         let cycle: Vec<_> = chain[start..].iter().chain([&path]).map(|file| text::path(file)).collect();
         diagnostics.push(
@@ -191,7 +193,7 @@ fn read_import(import: &Node, chain: &mut Vec<PathBuf>, diagnostics: &mut Diagno
         );
         return None;
     }
-    let root = read_file(&path, true, diagnostics)?;
+    let root = read_file(&source, true, diagnostics)?;
     chain.push(path);
     let sections = gather(&root, chain, diagnostics);
     chain.pop();

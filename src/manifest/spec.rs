@@ -38,16 +38,37 @@ pub struct Pipeline {
 /// A set of tasks in Harbor's format.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
-#[schemars(deny_unknown_fields, extend("required" = ["path"]))]
+#[schemars(deny_unknown_fields)]
 pub struct Dataset {
     /// A task, or a folder of tasks, relative to this file.
     pub path: Option<String>,
+    /// `name@version` from a `registry.json`, or `org/name@ref` from Harbor's package registry.
+    pub registry: Option<String>,
+    /// The address of the `registry.json`. Default: Harbor's.
+    pub registry_url: Option<String>,
+    /// A `registry.json`, relative to this file.
+    pub registry_path: Option<String>,
+    /// A repository that holds the tasks; with `registry`, one that holds the `registry.json`.
+    pub git: Option<String>,
+    /// For `git`: a branch, a tag or a commit's full id. Default: `HEAD`.
+    pub rev: Option<String>,
+    /// For `git`: the task, or the folder of tasks. Default: the repository's top.
+    pub subdir: Option<String>,
+    /// The host variables that its downloaded tasks may read.
+    pub allow_env: Vec<String>,
+    /// Lets its downloaded tasks' Compose files ask for privileges, devices and the host's namespaces.
+    pub allow_privileged: bool,
+    /// Lets its downloaded tasks' Compose files mount and read this machine's files.
+    pub allow_host_mounts: bool,
     /// Keep only the tasks whose name matches one of these shell patterns.
     #[schemars(with = "OneOrMany<String>")]
     pub include: Option<Vec<String>>,
     /// Drop the tasks whose name matches one of these shell patterns.
     #[schemars(with = "OneOrMany<String>")]
     pub exclude: Vec<String>,
+    /// Keep only the tasks whose `[metadata]` has these values, such as `{difficulty: [easy, medium]}`.
+    #[schemars(with = "IndexMap<String, OneOrMany<String>>")]
+    pub metadata: Option<IgnoredAny>,
     /// Keep this many tasks, drawn by `seed`.
     #[schemars(range(min = 1))]
     pub sample: Option<u32>,
@@ -109,8 +130,10 @@ pub struct Sandbox {
     pub concurrency: Option<u32>,
     /// For `local`: `host` shares this machine's network. Default: `none`.
     pub network: Option<LocalNetwork>,
-    /// For `docker`: the daemon's address. Default: `$DOCKER_HOST`, or else the local socket.
+    /// For `docker`: the daemon's address. Default: `$DOCKER_HOST`, or else the context's.
     pub host: Option<String>,
+    /// For `docker`: the Docker context to use. Default: the current one.
+    pub context: Option<String>,
     /// For `docker`: the platform of its images, such as `linux/amd64`. Default: this machine's.
     pub platform: Option<String>,
 }
@@ -188,6 +211,73 @@ pub struct Eval {
     pub reward: Option<String>,
     /// `zero` scores a trial 0 when its tests leave no usable reward. Default: `error`.
     pub on_missing_reward: Option<OnMissingReward>,
+    /// How often a trial is tried again after an infrastructure error that may pass. Default: 2.
+    #[schemars(range(max = 100))]
+    pub retries: Option<u32>,
+    /// Changes the tasks' time limits.
+    pub timeouts: Timeouts,
+    /// Replaces what the tasks ask for.
+    pub resources: Resources,
+    /// Variables for every process in the sandbox, laid over the task's. A whole value of `${NAME}` reads the host.
+    pub environment_env: IndexMap<String, String>,
+    /// Variables for the tests, laid over the task's. A whole value of `${NAME}` reads the host.
+    pub verifier_env: IndexMap<String, String>,
+    /// Paragraphs to add to each instruction.
+    pub extra_instructions: Vec<String>,
+    /// Paths in the sandbox to keep, beyond those that the task names.
+    pub artifacts: Vec<String>,
+    /// Builds a task's Dockerfile even where it names a ready image.
+    pub force_build: bool,
+}
+
+/// A limit is the task's or the one given here, at most the maximum, times the multiplier.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
+pub struct Timeouts {
+    /// Multiplies every limit that has no multiplier of its own.
+    #[schemars(range(min = 0.001))]
+    pub multiplier: Option<f64>,
+    /// Multiplies the agent's limit.
+    #[schemars(range(min = 0.001))]
+    pub agent_multiplier: Option<f64>,
+    /// Multiplies the tests' limit.
+    #[schemars(range(min = 0.001))]
+    pub verifier_multiplier: Option<f64>,
+    /// Multiplies the limit on getting and starting the image.
+    #[schemars(range(min = 0.001))]
+    pub build_multiplier: Option<f64>,
+    /// Replaces the agent's limit, in seconds.
+    #[schemars(range(min = 0.001))]
+    pub agent_sec: Option<f64>,
+    /// Replaces the tests' limit, in seconds.
+    #[schemars(range(min = 0.001))]
+    pub verifier_sec: Option<f64>,
+    /// The most seconds that the agent gets, before multiplying.
+    #[schemars(range(min = 0.001))]
+    pub max_agent_sec: Option<f64>,
+    /// The most seconds that the tests get, before multiplying.
+    #[schemars(range(min = 0.001))]
+    pub max_verifier_sec: Option<f64>,
+}
+
+/// What each sandbox gets, whatever its task asks for.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
+pub struct Resources {
+    /// How many CPUs; may be a fraction.
+    #[schemars(range(min = 0.01))]
+    pub cpus: Option<f64>,
+    /// Megabytes of memory.
+    #[schemars(range(min = 1, max = 1_000_000_000))]
+    pub memory_mb: Option<u64>,
+    /// Megabytes of disk.
+    #[schemars(range(min = 1, max = 1_000_000_000))]
+    pub storage_mb: Option<u64>,
+    /// How many GPUs, of whatever type the machine has.
+    #[schemars(range(max = 1024))]
+    pub gpus: Option<u64>,
 }
 
 #[derive(JsonSchema)]

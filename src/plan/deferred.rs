@@ -9,7 +9,7 @@ use super::Plan;
 use super::graph::{Outline, ancestors};
 use crate::diagnostic::{Diagnostic, Diagnostics};
 use crate::manifest::node::{Node, Scalar};
-use crate::manifest::scope::{self, Scope, mentions};
+use crate::manifest::scope::{self, Mention, Scope, mentions};
 use crate::manifest::template;
 use crate::store::run::{CellResult, Counts, Outcome};
 
@@ -17,7 +17,9 @@ use crate::store::run::{CellResult, Counts, Outcome};
 #[derive(Clone, Serialize)]
 pub struct StepView {
     status: Outcome,
-    /// Of a step with a single cell: agents are never pooled.
+    /// Only of a step with a single cell: agents are never pooled. Where there is none it is undefined,
+    /// not null, which would compare as less than any number.
+    #[serde(skip_serializing_if = "Option::is_none")]
     mean: Option<f64>,
     #[serde(flatten)]
     counts: Counts,
@@ -27,6 +29,7 @@ pub struct StepView {
 #[derive(Clone, Serialize)]
 struct CellView {
     target: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
     mean: Option<f64>,
     #[serde(flatten)]
     counts: Counts,
@@ -44,7 +47,7 @@ impl StepView {
     fn made_up(cells: usize) -> Self {
         let counts = Counts { total: 1, executed: 1, cached: 1, errored: 1, cancelled: 1, skipped: 1 };
         let cell = CellView { target: "target".into(), mean: Some(0.5), counts };
-        Self { status: Outcome::Passed, mean: cell.mean, counts, cells: vec![cell; cells] }
+        Self { status: Outcome::Passed, mean: cell.mean.filter(|_| cells == 1), counts, cells: vec![cell; cells] }
     }
 }
 
@@ -86,21 +89,39 @@ impl Deferred {
             return render(&self.template, &self.scope, diagnostics);
         }
         let before = outline.ancestors(self.step);
+        let cells =
+            |index: NodeIndex| outline.graph[index].value.get("eval").map_or(0, |_| outline.cells[index.index()].len());
         // Checked by name too, since a branch that is not taken is not rendered.
-        for name in mentions(self.text(), "steps").into_iter().map(|mention| mention.name) {
-            let error = match outline.find(name) {
-                Some(index) if before.contains(&index) => continue,
-                Some(_) => Diagnostic::error(format!("`{name}` may not have ended when this is read"))
-                    .hint("add it to this step's `needs`"),
-                None => Diagnostic::error(format!("unknown step `{name}`"))
-                    .suggest(name, outline.graph.node_weights().map(|step| &step.key)),
+        for Mention { name, rest } in mentions(self.text(), "steps") {
+            let (error, word) = match (outline.find(name), unknown_status(rest)) {
+                (None, _) => (
+                    Diagnostic::error(format!("unknown step `{name}`"))
+                        .suggest(name, outline.graph.node_weights().map(|step| &step.key)),
+                    name,
+                ),
+                (Some(index), _) if !before.contains(&index) => (
+                    Diagnostic::error(format!("`{name}` may not have ended when this is read"))
+                        .hint("add it to this step's `needs`"),
+                    name,
+                ),
+                (Some(index), _) if rest.starts_with(".mean") && cells(index) > 1 => (
+                    Diagnostic::error(format!("`{name}` has several cells, and so no one mean"))
+                        .hint("read one of its `cells`, or the `status` of a gate"),
+                    name,
+                ),
+                (_, Some(word)) => (
+                    Diagnostic::error(format!("no step's status is `{word}`"))
+                        .suggest(word, STATUSES.map(Outcome::name)),
+                    word,
+                ),
+                _ => continue,
             };
-            diagnostics.push(error.at(&self.template.span.narrow(name)));
+            diagnostics.push(error.at(&self.template.span.narrow(word)));
             return self.template.clone();
         }
-        // More cells than any index that is likely to be written.
-        let steps =
-            before.iter().map(|index| (outline.graph[*index].key.clone(), serde_json::json!(StepView::made_up(64))));
+        let steps = before
+            .iter()
+            .map(|index| (outline.graph[*index].key.clone(), serde_json::json!(StepView::made_up(cells(*index)))));
         self.render(render, steps.collect(), diagnostics)
     }
 
@@ -116,6 +137,19 @@ impl Deferred {
     pub fn render_command(&self, plan: &Plan, view: &dyn Fn(NodeIndex) -> StepView) -> Result<String, String> {
         Ok(self.finish(template::render_command, plan, view)?.text().unwrap_or_default().to_owned())
     }
+}
+
+const STATUSES: [Outcome; 4] = [Outcome::Passed, Outcome::Failed, Outcome::Incomplete, Outcome::Skipped];
+
+/// The word in `.status == 'success'` or `.status in ['success']`, if no status is called that.
+fn unknown_status(rest: &str) -> Option<&str> {
+    let after = rest.strip_prefix(".status")?.trim_start();
+    let after = ["==", "!=", "in", "not in"].iter().find_map(|operator| after.strip_prefix(operator))?.trim_start();
+    let compared = match after.strip_prefix(['[', '(']) {
+        Some(list) => list.split([']', ')']).next()?,
+        None => &after[..after.strip_prefix(['\'', '"'])?.find(['\'', '"'])? + 2],
+    };
+    compared.split(['\'', '"']).skip(1).step_by(2).find(|word| !STATUSES.map(Outcome::name).contains(word))
 }
 
 pub enum Condition {

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
-use super::Pool;
+use super::datasets::Dataset;
+use super::lock::Lock;
 use super::placement::{Choice, Placement};
+use super::{Pool, Request};
 use crate::agent::{Agent, Kind};
-use crate::dataset::{Filter, Loader, Pattern, Task};
+use crate::dataset::Loader;
 use crate::diagnostic::{Diagnostic, Diagnostics};
-use crate::manifest::node::{Node, Scalar};
+use crate::manifest::node::Node;
 use crate::manifest::scope::{Scope, mentions};
 use crate::manifest::spec::{self, AgentKind, LocalNetwork, SandboxKind};
 use crate::manifest::{self, Manifest, template};
@@ -23,8 +25,6 @@ const BUILT_IN_AGENTS: [(&str, AgentKind); 2] = [("oracle", AgentKind::Oracle), 
 const BUILT_IN_SANDBOXES: [(&str, SandboxKind); 3] =
     [("docker", SandboxKind::Docker), ("local", SandboxKind::Local), ("auto", SandboxKind::Auto)];
 
-type Tasks = Arc<[Arc<Task>]>;
-
 pub struct Entries<'a> {
     manifest: &'a Manifest,
     pub depth: Depth,
@@ -33,31 +33,37 @@ pub struct Entries<'a> {
     /// The folders that datasets and agents' files were read from.
     pub folders: Vec<PathBuf>,
     pub placement: Placement,
-    loader: &'a mut Loader,
+    pub request: &'a Request<'a>,
+    pub loader: &'a mut Loader,
+    pub lock: &'a mut Lock,
     /// By folder and rendered entry, since many cells share one.
-    datasets: HashMap<(PathBuf, String), Option<Tasks>>,
+    pub datasets: HashMap<(PathBuf, String), Option<Arc<Dataset>>>,
     files: HashMap<PathBuf, Arc<Tree>>,
     used: HashSet<(&'static str, String)>,
 }
 
 /// An entry as one cell sees it.
-struct Entry<T> {
-    spec: T,
-    node: Node,
+pub struct Entry<T> {
+    pub spec: T,
+    pub node: Node,
 }
 
 impl<'a> Entries<'a> {
-    pub fn new(manifest: &'a Manifest, loader: &'a mut Loader) -> Self {
+    pub fn new(manifest: &'a Manifest, request: &'a Request, loader: &'a mut Loader, lock: &'a mut Lock) -> Self {
         let depth = loader.depth;
         let lists = manifest.agents.values().filter_map(|agent| agent.value.get("secrets"));
-        let literal = lists.flat_map(Node::items).filter(|name| template::source(name).is_none());
+        // Those that need a cell are added as it is compiled, and errors are reported then.
+        let lists: Vec<_> =
+            lists.map(|list| template::render(list, &manifest.scope, &mut Diagnostics::default())).collect();
         Self {
             manifest,
             depth,
-            declared_secrets: literal.filter_map(Node::text).map(str::to_owned).collect(),
+            declared_secrets: lists.iter().flat_map(Node::items).filter_map(Node::text).map(str::to_owned).collect(),
             folders: Vec::new(),
             placement: Placement::new(depth),
+            request,
             loader,
+            lock,
             datasets: HashMap::new(),
             files: HashMap::new(),
             used: HashSet::new(),
@@ -74,7 +80,7 @@ impl<'a> Entries<'a> {
     }
 
     /// The entry that `name` names in `section`, or else what `built_in` has under that name.
-    fn find<T: DeserializeOwned>(
+    pub fn find<T: DeserializeOwned>(
         &mut self,
         section: &'static str,
         name: &Node,
@@ -97,33 +103,6 @@ impl<'a> Entries<'a> {
         let error = Diagnostic::error(format!("unknown {noun} `{text}`")).at(&name.span);
         diagnostics.push(error.hint(format!("add it under `{section}`")).suggest(text, known));
         None
-    }
-
-    /// Only the sound tasks, where others have errors.
-    pub fn dataset(&mut self, name: &Node, scope: &Scope, diagnostics: &mut Diagnostics) -> Option<Tasks> {
-        let Entry::<spec::Dataset> { spec, node } = self.find("datasets", name, Vec::new(), scope, diagnostics)?;
-        let span = node.span_of("path");
-        let path = span.folder().join(spec.path?);
-        let identity = (path.clone(), node.to_json(Scalar::faithful).to_string());
-        if let Some(known) = self.datasets.get(&identity) {
-            return known.clone();
-        }
-        let [include, exclude] = ["include", "exclude"].map(|key| -> Option<Vec<Pattern>> {
-            let items = node.get(key).map_or(&[][..], Node::one_or_many);
-            items.iter().map(|item| diagnostics.keep(Pattern::new(item.text()?, &item.span))).collect()
-        });
-        let (include, exclude) = (include?, exclude?);
-        let filter = Filter {
-            include: spec.include.map(|_| include),
-            exclude,
-            sample: spec.sample.map(|count| (count as usize, spec.seed.unwrap_or(0))),
-            limit: spec.limit.map(|limit| limit as usize),
-        };
-        let mut found = Diagnostics::default();
-        let tasks = self.loader.load(&path, &filter, &mut found);
-        diagnostics.extend(found.into_iter().map(|diagnostic| diagnostic.or_at(span)));
-        self.folders.extend(path.canonicalize());
-        self.datasets.entry(identity).or_insert((!tasks.is_empty()).then(|| tasks.into())).clone()
     }
 
     pub fn agent(
@@ -154,7 +133,7 @@ impl<'a> Entries<'a> {
             }
         };
         self.declared_secrets.extend(spec.secrets.iter().cloned());
-        let options = node.get("options").map(super::matrix::values).unwrap_or_default();
+        let options = spec.options.into_iter().collect();
         let agent = Agent {
             kind,
             version: spec.version,
@@ -193,14 +172,14 @@ impl<'a> Entries<'a> {
             diagnostics.push(Diagnostic::error("`platform` must be like `linux/amd64`").at(node.span_of("platform")));
         }
         let local = Settings::Local { host_network: spec.network == Some(LocalNetwork::Host) };
-        let docker = Settings::Docker { host: spec.host, platform: spec.platform };
+        let docker = Settings::Docker { host: spec.host, context: spec.context, platform: spec.platform };
         let choice = match spec.kind? {
             SandboxKind::Docker => {
                 misplaced(&node, &["network"], "a `local` or `auto` sandbox", diagnostics);
                 Choice::Only(docker)
             }
             SandboxKind::Local => {
-                misplaced(&node, &["host", "platform"], "a `docker` or `auto` sandbox", diagnostics);
+                misplaced(&node, &["host", "context", "platform"], "a `docker` or `auto` sandbox", diagnostics);
                 Choice::Only(local)
             }
             SandboxKind::Auto => Choice::Auto { local, docker },
@@ -225,7 +204,7 @@ impl<'a> Entries<'a> {
     }
 }
 
-fn misplaced(entry: &Node, keys: &[&str], owner: &str, diagnostics: &mut Diagnostics) {
+pub fn misplaced(entry: &Node, keys: &[&str], owner: &str, diagnostics: &mut Diagnostics) {
     for field in keys.iter().filter_map(|key| entry.field(key)) {
         diagnostics.push(Diagnostic::error(format!("`{}` belongs to {owner}", field.key)).at(&field.key_span));
     }
@@ -239,6 +218,15 @@ fn agent_env(entry: &Node, diagnostics: &mut Diagnostics) -> Env {
     let secret = entry.get("secrets").map_or(&[][..], Node::items).iter();
     let secret = secret.filter_map(|name| Some((name.text()?, &name.span, Setting::Secret(name.text()?.to_owned()))));
     let mut env = Env::new();
+    for field in entry.get("env").map_or(&[][..], Node::fields) {
+        if let Some(name) = field.value.text().and_then(|text| text.strip_prefix("${")?.strip_suffix('}')) {
+            let warning = Diagnostic::warning("this is passed as it is written, and does not read the host")
+                .at(&field.value.span);
+            diagnostics.push(
+                warning.hint(format!("list a credential under `secrets`, or else write `\"{{{{ env.{name} }}}}\"`")),
+            );
+        }
+    }
     for (name, span, setting) in plain.chain(secret) {
         if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
             // Not quoted: it may be a secret's value, written where its name belongs.

@@ -5,18 +5,33 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, SpanRelativeTo};
 
-use super::placement::{self, Choice};
+use super::datasets::Dataset;
+use super::job::{Adjustments, Fitter};
+use super::placement::Choice;
 use super::{Cell, Compiler, Draft, Eval, MAX_TRIALS, Pool, key};
 use crate::agent::{Agent, Kind};
 use crate::dataset::Task;
-use crate::diagnostic::{Diagnostic, Severity};
+use crate::dataset::config::Artifact;
+use crate::dataset::variables::{Host, Variable, Variables};
+use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
-use crate::job::Job;
+use crate::job::{Job, step_prefix};
 use crate::manifest::node::{Field, Kind as NodeKind, Node, Scalar};
 use crate::manifest::{self, spec, template};
-use crate::secret::Env;
 use crate::text;
 use crate::tree::Depth;
+
+const DEFAULT_RETRIES: u32 = 2;
+
+/// What all the jobs of a cell share.
+struct Shared<'a> {
+    dataset: &'a Dataset,
+    agent: Arc<Agent>,
+    /// Where the step names the agent.
+    agent_name: &'a Node,
+    sandbox: (&'a Choice, &'a Pool),
+    adjustments: Adjustments,
+}
 
 impl Compiler<'_> {
     pub(super) fn eval(&mut self, draft: &Draft, body: &Node) -> Option<Eval> {
@@ -45,25 +60,42 @@ impl Compiler<'_> {
         let (tasks, ((agent, agent_pool), agent_name), (choice, sandbox_pool)) = (tasks?, agent?, sandbox?);
 
         let attempts = spec.attempts.unwrap_or(1);
-        self.trials += tasks.len() * attempts as usize;
+        self.trials += tasks.tasks.len() * attempts as usize;
         if self.trials > MAX_TRIALS {
             self.diagnostics.push(
                 Diagnostic::error(format!("this pipeline has more than {MAX_TRIALS} trials")).at(&draft.step.key_span),
             );
             return None;
         }
-        let agent = Arc::new(agent);
-        let jobs = tasks
-            .iter()
-            .filter_map(|task| self.job(task, &agent, &agent_name, &choice, &sandbox_pool))
-            .map(Arc::new)
-            .collect();
+        let adjustments = Adjustments {
+            timeouts: spec.timeouts,
+            resources: spec.resources,
+            environment_env: variables(&node, "environment_env"),
+            verifier_env: variables(&node, "verifier_env"),
+            extra_instructions: spec.extra_instructions,
+            artifacts: node
+                .get("artifacts")
+                .map_or(&[][..], Node::items)
+                .iter()
+                .filter_map(|item| self.artifact(item))
+                .collect(),
+            force_build: spec.force_build,
+        };
+        let shared = Shared {
+            dataset: &tasks,
+            agent: Arc::new(agent),
+            agent_name: &agent_name,
+            sandbox: (&choice, &sandbox_pool),
+            adjustments,
+        };
+        let jobs = tasks.tasks.iter().filter_map(|task| self.job(task, &shared)).map(Arc::new).collect();
         let eval = Eval {
             suite: dataset?.text()?.to_owned(),
             agent: agent_pool,
             sandbox: sandbox_pool,
             jobs,
             attempts,
+            retries: spec.retries.unwrap_or(DEFAULT_RETRIES),
             max_age: max_age?,
             reward: spec.reward,
             missing_reward_is_zero: spec.on_missing_reward == Some(spec::OnMissingReward::Zero),
@@ -96,17 +128,22 @@ impl Compiler<'_> {
         Some(Node::new(&rendered.span, NodeKind::Broken))
     }
 
-    fn job(
-        &mut self,
-        task: &Arc<Task>,
-        agent: &Arc<Agent>,
-        agent_name: &Node,
-        choice: &Choice,
-        sandbox: &Pool,
-    ) -> Option<Job> {
-        let is_oracle = matches!(agent.kind, Kind::Oracle);
-        if is_oracle && task.solution.is_none() {
-            let message = format!("task `{}` has no `solution/solve.sh` for the oracle", text::path(&task.dir));
+    fn artifact(&mut self, source: &Node) -> Option<Artifact> {
+        let artifact = Artifact { source: source.text()?.to_owned(), ..Artifact::default() };
+        self.diagnostics
+            .keep(artifact.check().map_err(|problem| Diagnostic::error(problem).at(&source.span)))
+            .map(|()| artifact)
+    }
+
+    fn job(&mut self, task: &Arc<Task>, shared: &Shared) -> Option<Job> {
+        let Shared { agent, agent_name, sandbox: (choice, pool), .. } = shared;
+        self.diagnostics.extend(task.unsupported());
+        for stage in task.stages.iter().filter(|stage| matches!(agent.kind, Kind::Oracle) && stage.solution.is_none()) {
+            let message = format!(
+                "task `{}` has no `{}solution/solve.sh` for the oracle",
+                text::path(&task.dir),
+                step_prefix(stage)
+            );
             self.diagnostics.push(Diagnostic::error(message).at(&agent_name.span));
         }
         if let Some(secret) = exposed_part(agent, task) {
@@ -117,26 +154,33 @@ impl Compiler<'_> {
             );
             return None;
         }
-        let needs = placement::needs(task)?;
-        let sandbox = self.entries.placement.place(task, &needs, choice, &sandbox.span, self.diagnostics);
         // `check` is for machines that are not set up to run.
-        let severity = if self.entries.depth == Depth::Names { Severity::Warning } else { Severity::Error };
-        let mut resolve = |variables: &crate::dataset::Variables| {
-            variables.resolve(&self.entries.declared_secrets, |mut unset| {
-                unset.severity = severity;
-                self.diagnostics.push(unset);
-            })
+        let host = Host {
+            secrets: &self.entries.declared_secrets,
+            allowed: None,
+            is_rehearsal: self.entries.depth == Depth::Names,
         };
-        Some(Job {
-            environment_env: resolve(&task.config.environment.env),
-            solution_env: if is_oracle { resolve(&task.config.solution_env) } else { Env::new() },
-            verifier_env: resolve(&task.config.verifier.env),
-            task: task.clone(),
-            agent: agent.clone(),
-            sandbox,
-            needs,
-        })
+        let mut fitter = Fitter {
+            task,
+            adjustments: &shared.adjustments,
+            trust: &shared.dataset.trust,
+            host: &host,
+            diagnostics: self.diagnostics,
+        };
+        let (world, solution_env) = (fitter.world()?, fitter.solution_env(agent));
+        let turns: Vec<_> = task.stages.iter().map(|stage| fitter.turn(stage)).collect::<Option<_>>()?;
+        let worlds = std::iter::once(&world).chain(turns.iter().filter_map(|turn| turn.grader.as_ref()));
+        let needs: Vec<_> = worlds.map(|world| &world.needs).collect();
+        let sandbox = self.entries.placement.place(task, &needs, choice, &pool.span, self.diagnostics);
+        Some(Job { task: task.clone(), agent: agent.clone(), sandbox, world, turns, solution_env, obstacle: None })
     }
+}
+
+fn variables(eval: &Node, key: &str) -> Variables {
+    let variable = |field: &Field| {
+        Some((field.key.clone(), Variable { text: field.value.text()?.to_owned(), span: field.value.span.clone() }))
+    };
+    Variables(eval.get(key).map_or(&[][..], Node::fields).iter().filter_map(variable).collect())
 }
 
 /// The task's tests or solution, if they lie among the agent's files.
@@ -145,11 +189,10 @@ fn exposed_part(agent: &Agent, task: &Task) -> Option<String> {
     let is_listed = |path: &std::path::PathBuf| {
         path.strip_prefix(&files.root).is_ok_and(|below| files.listing.contains_key(&*below.to_string_lossy()))
     };
-    ["tests/test.sh", "solution/solve.sh"]
-        .into_iter()
-        .map(|part| task.dir.join(part))
-        .find(is_listed)
-        .map(|path| text::path(&path))
+    let parts = task.stages.iter().flat_map(|stage| {
+        ["tests/test.sh", "solution/solve.sh"].map(|part| [part.to_owned(), step_prefix(stage) + part])
+    });
+    parts.flatten().map(|part| task.dir.join(part)).find(is_listed).map(|path| text::path(&path))
 }
 
 fn max_age(cache: Option<&Node>) -> Result<Option<SignedDuration>, Diagnostic> {

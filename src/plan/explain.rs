@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 use super::cache::{Found, Miss, Planned};
 use super::{Plan, key};
 use crate::digest::Digest;
-use crate::job::Job;
+use crate::job::{Job, KeyedTree};
 use crate::store::run::{CellValues, Row, Run};
 use crate::store::trial::Inputs;
 use crate::store::{self, Store};
@@ -120,10 +120,9 @@ fn differences(old: &Inputs, new: &Inputs, job: &Job, store: &Store) -> Vec<Stri
     let mut changed = Vec::new();
     for (old, new) in [(&old.execution, &new.execution), (&old.grading, &new.grading)] {
         for (name, old, new) in unequal(old, new).filter(|(name, ..)| *name != key::ATTEMPT) {
-            let listings = job
-                .trees()
-                .find(|(tree, _)| tree == name)
-                .and_then(|(_, tree)| Some((store.listing(&old?.as_str()?.parse::<Digest>().ok()?)?, &tree.listing)));
+            let listings = job.trees().find(|keyed| keyed.name == *name).and_then(|KeyedTree { tree, .. }| {
+                Some((store.listing(&old?.as_str()?.parse::<Digest>().ok()?)?, &tree.listing))
+            });
             match listings {
                 Some((old, new)) => changed.extend(files(name, &old, new)),
                 None => changed.push(setting(name, old, new)),

@@ -13,12 +13,14 @@ use crate::manifest::{self, Manifest};
 /// The steps as written. An edge leads from a step to one that needs it.
 pub struct Outline<'a> {
     pub graph: DiGraph<&'a Field, ()>,
+    /// For each step, its matrix expanded.
+    pub cells: Vec<Vec<Node>>,
 }
 
 impl<'a> Outline<'a> {
     /// Keeps only the `selected` steps and what they need, unless there are none.
     pub fn new(manifest: &'a Manifest, selected: &[String], diagnostics: &mut Diagnostics) -> Self {
-        let mut outline = Self { graph: DiGraph::new() };
+        let mut outline = Self { graph: DiGraph::new(), cells: Vec::new() };
         for step in manifest.steps.values() {
             outline.graph.add_node(step);
         }
@@ -46,6 +48,11 @@ impl<'a> Outline<'a> {
             outline.graph =
                 outline.graph.filter_map(|index, step| kept.contains(&index).then_some(*step), |_, ()| Some(()));
         }
+        outline.cells = outline
+            .graph
+            .node_weights()
+            .map(|step| super::matrix::expand(step, &manifest.scope, diagnostics))
+            .collect();
         outline
     }
 

@@ -9,8 +9,10 @@ use serde::Serialize;
 use serde_json::Value as Json;
 
 use crate::agent::Kind;
+use crate::dataset::config::Strategy;
 use crate::digest::Digest;
-use crate::job::Job;
+use crate::job::{Job, KeyedTree, World, step_prefix};
+use crate::sandbox::ImageSource;
 use crate::secret::{Env, Setting};
 use crate::store::FORMAT_VERSION;
 use crate::store::trial::Inputs;
@@ -19,31 +21,47 @@ const KEY_VERSION: u32 = 1;
 pub const ATTEMPT: &str = "attempt";
 
 pub fn inputs(job: &Job, attempt: u32) -> Inputs {
-    let (agent, config, environment) = (&job.agent, &job.task.config, &job.task.config.environment);
+    let (agent, config) = (&job.agent, &job.task.config);
     let (mut met, mut graded) = (Part::default(), Part::default());
 
     met.set(ATTEMPT, attempt);
-    met.set("instruction", Digest::of(&job.task.instruction));
-    for (name, tree) in job.trees() {
-        if name == "tests/" { &mut graded } else { &mut met }.set(name, tree.digest);
+    for KeyedTree { name, grades, tree } in job.trees() {
+        if grades { &mut graded } else { &mut met }.set(&name, tree.digest);
     }
-
-    met.set("task.environment.docker_image", &environment.docker_image);
-    met.set("task.environment.workdir", &job.needs.workdir);
-    met.set("task.environment.cpus", job.needs.cpus);
-    met.set("task.environment.memory_mb", job.needs.memory_mb);
-    met.set("task.environment.storage_mb", job.needs.storage_mb);
-    met.set("task.environment.healthcheck", &environment.healthcheck);
-    met.set("task.environment.skills_dir", &environment.skills_dir);
+    met.world("task.environment", "image", &job.world);
+    met.set("task.environment.healthcheck", &config.environment.healthcheck);
+    met.set("task.environment.skills_dir", &config.environment.skills_dir);
     // Hashed, since a header may hold a credential.
     met.set(
         "task.environment.mcp_servers",
-        (!environment.mcp_servers.is_empty()).then(|| Digest::of_json(&environment.mcp_servers)),
+        filled(&config.environment.mcp_servers).map(|servers| Digest::of_json(&servers)),
     );
-    met.variables("task.environment.env", &job.environment_env);
-    met.set("task.agent.timeout_sec", config.agent.timeout_sec);
-    met.set("task.agent.user", &config.agent.user);
     met.variables("solution.env", &job.solution_env);
+
+    met.set("task.steps", config.steps.as_ref().map(|steps| steps.iter().map(|step| &step.name).collect::<Vec<_>>()));
+    graded.set(
+        "task.multi_step_reward_strategy",
+        config.multi_step_reward_strategy.filter(|strategy| config.steps.is_some() && *strategy != Strategy::Mean),
+    );
+    for (stage, turn) in job.stages() {
+        let step = step_prefix(stage);
+        let name = |key: &str| format!("task.{step}{key}");
+        met.set(&format!("{step}instruction"), Digest::of(&turn.instruction));
+        met.set(&name("healthcheck"), &stage.healthcheck);
+        met.set(&name("agent.timeout_sec"), turn.agent_timeout_sec);
+        met.set(&name("agent.user"), &stage.agent_user);
+        met.set(&name("min_reward"), Some(&stage.min_reward).filter(|least| !least.is_empty()));
+
+        graded.set(&name("artifacts"), filled(&turn.artifacts));
+        graded.set(&name("verifier.collect"), filled(&stage.hooks));
+        graded.set(&name("verifier.timeout_sec"), turn.verifier_timeout_sec);
+        graded.set(&name("verifier.user"), &stage.verifier_user);
+        graded.variables(&name("verifier.env"), &turn.verifier_env);
+        if let Some(grader) = &turn.grader {
+            graded.world(&name("verifier.environment"), &format!("{step}verifier.image"), grader);
+            graded.set(&name("verifier.environment.network"), network(job, grader));
+        }
+    }
 
     met.set("agent.use", agent.kind_name());
     if let Kind::Command { command, .. } = &agent.kind {
@@ -59,19 +77,27 @@ pub fn inputs(job: &Job, attempt: u32) -> Inputs {
 
     met.set("sandbox.kind", job.sandbox.kind());
     met.set("sandbox.platform", job.sandbox.platform());
-    met.set("sandbox.network", if job.sandbox.is_online(&job.needs) { "public" } else { "none" });
-
-    graded.set("task.verifier.timeout_sec", config.verifier.timeout_sec);
-    graded.set("task.verifier.user", &config.verifier.user);
-    graded.variables("task.verifier.env", &job.verifier_env);
+    met.set("sandbox.network", network(job, &job.world));
 
     Inputs { format_version: FORMAT_VERSION, key_version: KEY_VERSION, execution: met.0, grading: graded.0 }
+}
+
+fn filled<T>(items: &[T]) -> Option<&[T]> {
+    (!items.is_empty()).then_some(items)
+}
+
+fn network(job: &Job, world: &World) -> &'static str {
+    if job.sandbox.is_online(&world.needs) { "public" } else { "none" }
 }
 
 /// The part of the key that is the task's own: it changes when the problem posed does, whoever
 /// attempts it and wherever.
 pub fn task_digest(inputs: &Inputs) -> Digest {
-    let is_tasks = |name: &str| name == "instruction" || name == "environment/" || name.starts_with("task.");
+    let is_tasks = |name: &str| {
+        ["instruction", "environment/"].contains(&name)
+            || name.starts_with("task.")
+            || (name.starts_with("steps/") && !name.ends_with("/solution/"))
+    };
     Digest::of_json(&inputs.execution.iter().filter(|(name, _)| is_tasks(name)).collect::<BTreeMap<_, _>>())
 }
 
@@ -83,6 +109,27 @@ impl Part {
         let value = serde_json::json!(value);
         if !value.is_null() {
             self.0.insert(name.to_owned(), value);
+        }
+    }
+
+    /// Limits enter as they are asked for, not as a machine caps them.
+    fn world(&mut self, prefix: &str, images: &str, World { needs, env, compose_env, .. }: &World) {
+        let ready = match &needs.image {
+            ImageSource::Ready(name) => Some(name),
+            ImageSource::Compose(project) => project.ready.as_ref(),
+            ImageSource::Build { .. } => None,
+        };
+        self.set(&format!("{prefix}.docker_image"), ready);
+        self.set(&format!("{prefix}.workdir"), &needs.workdir);
+        self.set(&format!("{prefix}.cpus"), needs.cpus);
+        self.set(&format!("{prefix}.memory_mb"), needs.memory_mb);
+        self.set(&format!("{prefix}.storage_mb"), needs.storage_mb);
+        self.set(&format!("{prefix}.gpus"), Some(needs.gpus).filter(|gpus| *gpus > 0));
+        self.set(&format!("{prefix}.gpu_types"), filled(&needs.gpu_types).filter(|_| needs.gpus > 0));
+        self.variables(&format!("{prefix}.env"), env);
+        self.variables(&format!("{prefix}.compose_env"), compose_env);
+        for (name, digest) in &needs.pins {
+            self.set(&format!("{images} {name}"), digest);
         }
     }
 

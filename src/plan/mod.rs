@@ -3,13 +3,17 @@
 //! Compiling reports every error that it can find, and starts nothing.
 
 pub mod cache;
+mod datasets;
 pub mod deferred;
 mod entries;
 mod eval;
 pub mod explain;
 mod gate;
 mod graph;
+pub mod images;
+pub mod job;
 pub mod key;
+pub mod lock;
 mod matrix;
 mod placement;
 
@@ -22,7 +26,8 @@ use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 
 use crate::dataset::Loader;
-use crate::diagnostic::{Diagnostic, Diagnostics, Span};
+use crate::dataset::remote::registry::Registry;
+use crate::diagnostic::{Diagnostic, Diagnostics, Source, Span};
 use crate::git::{self, Revision};
 use crate::job::Job;
 use crate::manifest::node::{Field, Node};
@@ -33,15 +38,21 @@ use crate::store::run::CellValues;
 use deferred::{Condition, Deferred};
 use entries::Entries;
 use graph::Outline;
+use job::Trust;
+use lock::Lock;
 
 /// A pipeline may have this many trials.
 const MAX_TRIALS: usize = 1_000_000;
 
 pub struct Request<'a> {
-    pub path: &'a Path,
+    pub pipeline: &'a Arc<Source>,
     pub vars: &'a [(String, String)],
     /// Only these steps and what they need; all if empty.
     pub steps: &'a [String],
+    /// For datasets that name no registry of their own.
+    pub registry: Registry,
+    /// Added to that of every dataset.
+    pub trust: Trust,
 }
 
 pub struct Plan {
@@ -88,6 +99,7 @@ pub struct Eval {
     /// One for each task.
     pub jobs: Vec<Arc<Job>>,
     pub attempts: u32,
+    pub retries: u32,
     /// How old, at the start of the run, a reused trial may be; `None` for any age.
     pub max_age: Option<SignedDuration>,
     pub reward: Option<String>,
@@ -133,13 +145,13 @@ impl Cell {
 
 /// `None` if there is any error. With a loader that reads only names, the plan is good for its
 /// diagnostics alone.
-pub fn compile(request: &Request, loader: &mut Loader, diagnostics: &mut Diagnostics) -> Option<Plan> {
-    let manifest = Manifest::load(request.path, request.vars, diagnostics)?;
+pub fn compile(request: &Request, loader: &mut Loader, lock: &mut Lock, diagnostics: &mut Diagnostics) -> Option<Plan> {
+    let manifest = Manifest::load(request.pipeline, request.vars, diagnostics)?;
     let outline = Outline::new(&manifest, request.steps, diagnostics);
     let mut compiler = Compiler {
         manifest: &manifest,
         outline: &outline,
-        entries: Entries::new(&manifest, loader),
+        entries: Entries::new(&manifest, request, loader, lock),
         trials: 0,
         diagnostics,
     };
@@ -205,8 +217,8 @@ impl Compiler<'_> {
         let step = self.outline.graph[index];
         let Some((kind, body)) = self.kind(step) else { return ("", Vec::new()) };
         let mut cells = Vec::new();
-        let drafts = matrix::expand(step, &self.manifest.scope, self.diagnostics);
-        for axes in &drafts {
+        let drafts = &self.outline.cells[index.index()];
+        for axes in drafts {
             let scope = match axes.fields() {
                 [] => self.manifest.scope.clone(),
                 _ => self.manifest.scope.with("matrix", axes.clone()),

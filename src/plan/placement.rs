@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use crate::dataset::Task;
-use crate::dataset::config::Network;
-use crate::diagnostic::{Diagnostic, Diagnostics, Span};
+use crate::diagnostic::{Diagnostics, Span};
 use crate::sandbox::{ImageSource, Needs, Settings, local};
 use crate::text;
 use crate::tree::Depth;
@@ -25,23 +24,6 @@ pub struct Placement {
     offline: BTreeSet<PathBuf>,
 }
 
-pub fn needs(task: &Task) -> Option<Needs> {
-    let (config, environment) = (&task.config, &task.config.environment);
-    let image = match &environment.docker_image {
-        Some(image) => ImageSource::Ready(image.clone()),
-        None => ImageSource::Build { context: task.environment.clone()?, dockerfile: task.dockerfile.clone()? },
-    };
-    Some(Needs {
-        image,
-        workdir: environment.workdir.clone(),
-        cpus: environment.cpus,
-        memory_mb: environment.memory_mb.filter(|limit| *limit > 0),
-        storage_mb: environment.storage_mb,
-        network: environment.network.map(|network| network != Network::None),
-        users: [&config.agent.user, &config.verifier.user].into_iter().flatten().cloned().collect(),
-    })
-}
-
 impl Placement {
     pub fn new(depth: Depth) -> Self {
         Self {
@@ -52,11 +34,11 @@ impl Placement {
         }
     }
 
-    /// `span` is where the step names the sandbox.
+    /// `needs` are those of the agent's sandbox and then of each verifier's. `span` is where the step names the sandbox.
     pub fn place(
         &mut self,
         task: &Task,
-        needs: &Needs,
+        needs: &[&Needs],
         choice: &Choice,
         span: &Span,
         diagnostics: &mut Diagnostics,
@@ -70,7 +52,8 @@ impl Placement {
                 settings
             }
         };
-        for mut refusal in settings.refusals(needs) {
+        diagnostics.extend(needs.iter().flat_map(|needs| settings.doubts(needs)));
+        for mut refusal in needs.iter().flat_map(|needs| settings.refusals(needs)) {
             refusal.message = format!(
                 "the `{}` sandbox cannot run task `{}`, which needs {}",
                 settings.kind(),
@@ -81,16 +64,18 @@ impl Placement {
         }
         if matches!(settings, Settings::Local { .. }) {
             self.local.insert(task.dir.clone());
-            if needs.network.is_none() && !settings.is_online(needs) {
+            if needs.iter().any(|needs| needs.network.is_none() && !settings.is_online(needs)) {
                 self.offline.insert(task.dir.clone());
             }
         }
         settings.clone()
     }
 
-    fn why_not_local(&self, needs: &Needs, local: &Settings, docker: &Settings) -> Option<String> {
-        if let Some(Diagnostic { message, .. }) = local.refusals(needs).first() {
-            let need = if matches!(needs.image, ImageSource::Ready(_)) { "an image" } else { message };
+    fn why_not_local(&self, needs: &[&Needs], local: &Settings, docker: &Settings) -> Option<String> {
+        if let Some((needs, refusal)) =
+            needs.iter().find_map(|needs| Some((needs, local.refusals(needs).into_iter().next()?)))
+        {
+            let need = if matches!(needs.image, ImageSource::Ready(_)) { "an image" } else { &refusal.message };
             return Some(format!("`local` cannot give {need}"));
         }
         if docker.platform() != local.platform() {

@@ -1,9 +1,12 @@
 //! Shows plans, runs and trials. All text from tasks and agents passes through `text::printable` or
 //! `text::one_line` on its way to the terminal.
 
+pub mod datasets;
 pub mod graph;
+pub mod harbor;
 pub mod plan;
 pub mod progress;
+pub mod proof;
 pub mod run;
 pub mod runs;
 pub mod trial;

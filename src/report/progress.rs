@@ -18,6 +18,7 @@ const MAX_BARS: usize = 12;
 pub struct Progress {
     /// `None` off a terminal.
     bars: Option<Bars>,
+    quiet: bool,
     /// The trials to execute, and those done.
     to_run: usize,
     done: usize,
@@ -39,9 +40,10 @@ struct Lane {
 }
 
 impl Progress {
-    pub fn new() -> Self {
+    /// A `quiet` one tells only of errors, warnings and steps.
+    pub fn new(quiet: bool) -> Self {
         let is_terminal = std::io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|term| term != "dumb");
-        Self { bars: is_terminal.then(Bars::new), to_run: 0, done: 0 }
+        Self { bars: (is_terminal && !quiet).then(Bars::new), quiet, to_run: 0, done: 0 }
     }
 
     fn say(&self, line: &str) {
@@ -87,7 +89,7 @@ impl Observer for Progress {
             }
             Event::CellStarted { lane, step, target, total, to_run } => {
                 if let Some(bars) = self.bars.as_mut().filter(|bars| to_run > 0 && bars.lanes.len() < MAX_BARS) {
-                    bars.add(lane, &text::step_and_cell(step, target), total);
+                    bars.add(lane, &format!("{target} ({step})"), total);
                 }
             }
             Event::TrialRetrying { step, target, task, message, after } => {
@@ -102,7 +104,7 @@ impl Observer for Progress {
             Event::TrialEnded { lane, row, was_to_run } => {
                 self.done += usize::from(was_to_run);
                 let executed = row.id.is_some() && !row.cached;
-                if executed && (self.bars.is_none() || row.is_error()) {
+                if executed && ((self.bars.is_none() && !self.quiet) || row.is_error()) {
                     self.say(&self.trial_line(row));
                 }
                 if let Some(bars) = &mut self.bars {
@@ -131,7 +133,7 @@ fn style(template: &str) -> ProgressStyle {
 impl Bars {
     fn new() -> Self {
         let total = ProgressBar::hidden()
-            .with_style(style("{prefix:32!.bold} [{bar:16}] {pos}/{len}  {elapsed} {wide_msg}"))
+            .with_style(style("[{bar:12}] {pos:>4}/{len:<4} {prefix:.bold} in {elapsed}{wide_msg}"))
             .with_prefix("total");
         Self { all: MultiProgress::new(), total, lanes: HashMap::new(), started: Instant::now(), executed: 0 }
     }
@@ -143,9 +145,11 @@ impl Bars {
         }
     }
 
+    /// The name comes last, where a narrow terminal takes least from it.
     fn add(&mut self, lane: usize, name: &str, total: usize) {
-        let bar = ProgressBar::new(total as u64).with_style(style("{prefix:32!} [{bar:16}] {pos}/{len}  {wide_msg}"));
-        let bar = self.all.insert_from_back(1, bar.with_prefix(text::one_line(name).into_owned()));
+        let bar =
+            ProgressBar::new(total as u64).with_style(style("[{bar:12}] {pos:>4}/{len:<4} {prefix:<11} {wide_msg}"));
+        let bar = self.all.insert_from_back(1, bar.with_message(text::one_line(name).into_owned()));
         bar.tick();
         self.lanes.insert(lane, Lane { bar, scores: HashMap::new(), errors: 0 });
     }
@@ -155,7 +159,7 @@ impl Bars {
         self.total.set_position(done as u64);
         if executed {
             let left = self.started.elapsed().as_secs_f64() / self.executed as f64 * to_run.saturating_sub(done) as f64;
-            self.total.set_message(format!("so far, about {} left", text::seconds(left)));
+            self.total.set_message(format!(", about {} left", text::seconds(left)));
         }
         let Some(shown) = self.lanes.get_mut(&lane) else { return };
         shown.errors += usize::from(row.is_error());
@@ -164,7 +168,7 @@ impl Bars {
         }
         let mean = stats::mean(shown.scores.values().filter_map(|scores| stats::mean(scores.iter().copied())));
         let errors = if shown.errors > 0 { format!(", {}", text::count(shown.errors, "error")) } else { String::new() };
-        shown.bar.set_message(format!("mean {}{errors}", figure(mean)));
+        shown.bar.set_prefix(format!("mean {}{errors}", figure(mean)));
         shown.bar.inc(1);
         if Some(shown.bar.position()) == shown.bar.length() {
             shown.bar.finish_and_clear();

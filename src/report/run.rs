@@ -152,10 +152,11 @@ fn verdict(run: &Run) -> String {
     let time = run
         .finished_at
         .map(|end| format!(" in {}", text::seconds(end.duration_since(run.last_started_at()).as_secs_f64())));
+    let spent = run.spent_usd.map(|cost| format!("; {} spent", dollars(Some(cost)))).unwrap_or_default();
     let next =
         if run.unfinished { "The same command continues this run, and repeats no finished trial.\n" } else { "" };
     format!(
-        "Run {} {}{}: {}, {} executed, {} cached{rest}\n{next}",
+        "Run {} {}{}: {}, {} executed, {} cached{rest}{spent}\n{next}",
         text::one_line(&run.run_id),
         paint(outcome_style(run.status), run.status.name()),
         time.unwrap_or_default(),

@@ -75,9 +75,23 @@ pub fn details(trial: &Trial, inputs: &Inputs, folder: &Path) -> String {
         let _ = writeln!(out, "{name:<9}{}", text::one_line(&fact));
     }
 
-    let logs = ["agent/oracle.txt", "agent/output.txt", "verifier/test-stdout.txt"];
-    let mut sections: Vec<_> =
-        logs.iter().map(|name| (format!("End of {name}"), log::tail(&folder.join(name), LOG_LINES))).collect();
+    for step in &trial.steps {
+        let rewards: String = step.rewards.iter().map(|(name, reward)| format!(", {name} = {reward}")).collect();
+        let _ = writeln!(
+            out,
+            "{:<9}{}",
+            "Step",
+            text::one_line(&format!("{}: {}{rewards}", step.name, step.status.name()))
+        );
+    }
+
+    let last_step = trial.steps.last().map(|step| format!("steps/{}/", step.name)).unwrap_or_default();
+    let logs =
+        ["agent/oracle.txt", "agent/output.txt", "verifier/test-stdout.txt"].map(|log| format!("{last_step}{log}"));
+    let mut sections: Vec<_> = logs
+        .iter()
+        .map(|name| (format!("End of {}", text::one_line(name)), log::tail(&folder.join(name), LOG_LINES)))
+        .collect();
     if sections.iter().all(|(_, tail)| tail.is_empty()) {
         let rest = trial.message.as_deref().and_then(|message| message.split_once('\n'));
         sections.extend(rest.map(|(_, log)| ("End of the log".to_owned(), log.to_owned())));

@@ -24,8 +24,8 @@ use crate::store::trial::Status;
 use crate::text;
 use crate::trial::Ended;
 
-/// The waits before each further try of a trial whose infrastructure failed.
-const BACK_OFF: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
+/// The waits before a trial whose infrastructure failed is tried again, in seconds. The last repeats.
+const BACK_OFF: [u64; 4] = [1, 4, 16, 60];
 /// How often a trial that someone else is making is looked for.
 const BUSY_WAIT: Duration = Duration::from_millis(200);
 /// After this many looks the user is told what the run waits for.
@@ -179,7 +179,14 @@ impl<'a> Dispatcher<'a> {
         let plan = self.ledger.plan;
         let script = match command.render_command(plan, &|step| self.ledger.view(step)) {
             Ok(script) => script,
-            Err(error) => return self.ledger.end_cell(step, cell, Outcome::Failed, Some(error)),
+            Err(error) => {
+                return self.ledger.end_cell(
+                    step,
+                    cell,
+                    Outcome::Incomplete,
+                    Some(format!("its command cannot be made: {error}")),
+                );
+            }
         };
         let (context, places) = (self.shared.context.clone(), self.commands.clone());
         let log = context.store.root().join(self.ledger.new_log(step, cell, &context.run_id));
@@ -213,15 +220,15 @@ impl<'a> Dispatcher<'a> {
             Ok(Turn::Reused(trial)) => self.ledger.record(index, &trial, true),
             Ok(Turn::Ended(Ended::Cancelled)) => self.abandon(index),
             Ok(Turn::Ended(Ended::Stored { trial, may_pass })) => {
+                self.ledger.spend(&trial);
                 let tries = self.retries.get(&index).copied().unwrap_or(0);
-                match BACK_OFF.get(tries).filter(|_| may_pass && !self.is_stopping()) {
-                    Some(wait) => {
-                        self.retries.insert(index, tries + 1);
-                        self.ledger.announce_retry(index, &trial, *wait);
-                        self.rest(index, *wait);
-                    }
-                    None => self.ledger.record(index, &trial, false),
+                if !may_pass || self.is_stopping() || tries >= self.ledger.trials[index].eval.retries as usize {
+                    return self.ledger.record(index, &trial, false);
                 }
+                let wait = Duration::from_secs(BACK_OFF[tries.min(BACK_OFF.len() - 1)]);
+                self.retries.insert(index, tries + 1);
+                self.ledger.announce_retry(index, &trial, wait);
+                self.rest(index, wait);
             }
             Ok(Turn::Busy) => {
                 let looks = self.busy.entry(index).or_default();

@@ -22,6 +22,7 @@ pub struct Results {
     pub status: Outcome,
     /// Whether it was interrupted, or stopped itself.
     pub stopped: bool,
+    pub spent_usd: Option<f64>,
     pub rows: Vec<Row>,
     pub steps: Vec<StepResult>,
     pub gates: Vec<GateResult>,
@@ -53,6 +54,7 @@ pub struct Ledger<'a> {
     incomplete: HashSet<CellId>,
     judged: HashSet<CellId>,
     warnings: IndexSet<String>,
+    spent_usd: Option<f64>,
     /// `None` once it could not be written.
     index: Option<Index>,
     observer: &'a mut dyn Observer,
@@ -80,6 +82,7 @@ impl<'a> Ledger<'a> {
             incomplete: HashSet::new(),
             judged: HashSet::new(),
             warnings: IndexSet::new(),
+            spent_usd: None,
             index: Some(index),
             observer,
         }
@@ -145,6 +148,11 @@ impl<'a> Ledger<'a> {
             to_run,
         });
         range
+    }
+
+    /// Counts a try that was paid for, whether or not it becomes a row.
+    pub fn spend(&mut self, trial: &Trial) {
+        self.spent_usd = [self.spent_usd, trial.usage.cost_usd].into_iter().flatten().reduce(|sum, cost| sum + cost);
     }
 
     pub fn record(&mut self, index: usize, trial: &Trial, cached: bool) {
@@ -302,6 +310,7 @@ impl<'a> Ledger<'a> {
         Results {
             status,
             stopped,
+            spent_usd: self.spent_usd,
             rows: self.rows.into_iter().flatten().collect(),
             steps,
             gates: self.steps.into_iter().flat_map(|state| state.gates).collect(),

@@ -22,7 +22,8 @@ use crate::gate::cell_results;
 use crate::plan::Plan;
 use crate::plan::cache::{self, Found, Planned};
 use crate::secret::Secrets;
-use crate::store::run::{Counts, Row, Run};
+use crate::store::run::{Counts, Outcome, Row, Run};
+use crate::store::trial::Status;
 use crate::store::{self, Store};
 use crate::{text, trial};
 use dispatcher::Dispatcher;
@@ -64,7 +65,8 @@ pub async fn execute(
         return Err(Error::MissingSecrets(missing));
     }
 
-    let (sandboxes, scratch) = Sandboxes::new(plan, &survey.trials, &run.run_id, store)?;
+    let cancel = interrupt.child_token();
+    let (sandboxes, scratch) = Sandboxes::new(plan, &survey.trials, &run.run_id, store, &cancel)?;
     store.save_run(&run)?;
     let index = store.save_rows(&run.run_id, &[])?;
     let cached =
@@ -81,13 +83,8 @@ pub async fn execute(
     let abandoned = interrupt.run_until_cancelled(sandboxes::sweep_abandoned(store, observer)).await;
     let outages = interrupt.run_until_cancelled(sandboxes.outages()).await.unwrap_or_default();
 
-    let context = Arc::new(trial::Context {
-        run_id: run.run_id.clone(),
-        store: store.clone(),
-        scratch,
-        secrets,
-        cancel: interrupt.child_token(),
-    });
+    let context =
+        Arc::new(trial::Context { run_id: run.run_id.clone(), store: store.clone(), scratch, secrets, cancel });
     let mut ledger = Ledger::new(plan, &survey.trials, index, observer);
     survey.warnings.iter().for_each(|warning| ledger.warn(warning));
     let shared = worker::Shared { context: context.clone(), freshness };
@@ -97,8 +94,10 @@ pub async fn execute(
     sandboxes::finish_sweep(abandoned.unwrap_or_default()).await;
 
     run.finished_at = Some(Timestamp::now());
-    run.unfinished = results.stopped
-        || results.rows.iter().any(|row| !row.status.is_final() && row.status != store::trial::Status::Skipped);
+    let is_left = |row: &Row| !row.status.is_final() && row.status != Status::Skipped;
+    // A run that passed has all that its gates ask for.
+    run.unfinished = results.status != Outcome::Passed && (results.stopped || results.rows.iter().any(is_left));
+    run.spent_usd = results.spent_usd;
     run.counts = Counts::of(&results.rows);
     run.cells = cell_results(&results.rows);
     (run.status, run.steps, run.gates, run.warnings) = (results.status, results.steps, results.gates, results.warnings);
@@ -119,10 +118,10 @@ pub fn missing_secrets(trials: &[Planned], secrets: &Secrets) -> Diagnostics {
     }
     let mut diagnostics = Diagnostics::default();
     for (name, (count, first)) in missing {
-        let config = &first.job.task.config;
-        let in_task = [&config.environment.env, &config.verifier.env, &config.solution_env]
-            .into_iter()
-            .find_map(|variables| variables.reader_of(name));
+        let task = &first.job.task;
+        let tables =
+            task.sites().map(|site| &site.environment.env).chain(task.stages.iter().map(|stage| &stage.verifier_env));
+        let in_task = tables.chain([&task.config.solution.env]).find_map(|variables| variables.reader_of(name));
         let span = in_task.cloned().unwrap_or_else(|| first.eval.agent.span.narrow(name));
         let error = Diagnostic::error(format!(
             "the secret `{name}` is not set, and is needed by {}",

@@ -68,19 +68,18 @@ pub fn stored(step: &str, planned: &Planned, trial: &Trial, cached: bool) -> Row
 }
 
 fn score(eval: &Eval, trial: &Trial) -> (Status, Option<f64>, Option<String>) {
-    let if_missing = eval.missing_reward_is_zero.then_some(0.0);
     let score = match (trial.status, &eval.reward) {
         (Status::Tampered, _) => Some(0.0),
-        (Status::VerifierError, _) => if_missing,
+        (Status::VerifierError, _) => eval.missing_reward_is_zero.then_some(0.0),
         (Status::InfraError | Status::Cancelled | Status::Skipped, _) => None,
+        // Neither error below is a 0 under `on_missing_reward: zero`: the slip may be the pipeline's.
         (_, Some(name)) if !trial.rewards.contains_key(name) => {
             let message =
                 format!("the tests gave no reward called `{name}`, only {}", text::names(trial.rewards.keys()));
-            return (Status::VerifierError, if_missing, Some(message));
+            return (Status::VerifierError, None, Some(message));
         }
         (_, Some(name)) => trial.rewards.get(name).copied(),
         (_, None) if trial.rewards.len() == 1 => trial.rewards.values().next().copied(),
-        // Not a 0 even under `on_missing_reward: zero`: it is the pipeline that lacks something.
         (_, None) if !trial.rewards.contains_key("reward") => {
             let message = format!(
                 "the tests gave the rewards {}; name the score with `eval.reward`",

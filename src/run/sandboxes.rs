@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use tokio_util::sync::CancellationToken;
+
 use crate::event::{Event, Observer};
 use crate::plan::Plan;
 use crate::plan::cache::Planned;
@@ -15,7 +17,13 @@ pub struct Sandboxes(HashMap<Settings, Arc<dyn Backend>>);
 
 impl Sandboxes {
     /// Notes in the store where sandboxes may appear, before any does.
-    pub fn new(plan: &Plan, trials: &[Planned], run_id: &str, store: &Store) -> Result<(Self, Scratch), store::Error> {
+    pub fn new(
+        plan: &Plan,
+        trials: &[Planned],
+        run_id: &str,
+        store: &Store,
+        cancel: &CancellationToken,
+    ) -> Result<(Self, Scratch), store::Error> {
         let needed: indexmap::IndexSet<_> =
             trials.iter().filter(|trial| trial.may_run()).map(|trial| &trial.job.sandbox).collect();
         let scratch = store.new_scratch(&needed)?;
@@ -27,6 +35,8 @@ impl Sandboxes {
             run_id: run_id.to_owned(),
             invocation: scratch.id.clone(),
             hidden: private.chain(plan.hidden.clone()).collect(),
+            scratch: scratch.path().to_owned(),
+            cancel: cancel.clone(),
         };
         Ok((Self::of(needed, &owner), scratch))
     }
@@ -76,10 +86,7 @@ pub async fn sweep_abandoned(store: &Store, observer: &mut dyn Observer) -> Vec<
     let mut swept = Vec::new();
     for scratch in store.abandoned_scratch().unwrap_or_default() {
         let settings: Vec<Settings> = scratch.sandboxes().unwrap_or_default();
-        let sandboxes = Sandboxes::of(
-            &settings,
-            &Owner { run_id: String::new(), invocation: scratch.id.clone(), hidden: Vec::new() },
-        );
+        let sandboxes = Sandboxes::of(&settings, &Owner { invocation: scratch.id.clone(), ..Owner::default() });
         match sandboxes.sweep().await {
             Ok(0) => {}
             Ok(count) => observer

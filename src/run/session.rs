@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::digest::Digest;
+use crate::git::Revision;
 use crate::plan::Plan;
 use crate::plan::cache::Freshness;
 use crate::store::run::{Counts, Outcome, Run};
@@ -14,7 +15,10 @@ use crate::store::{self, FORMAT_VERSION, Lock, Store};
 const CONTINUE_WITHIN: SignedDuration = SignedDuration::from_hours(24);
 
 /// The flags that bear on which trials are wanted.
+#[derive(Default)]
 pub struct Command {
+    /// For a run with no file: the pipeline that its flags make.
+    pub flags: Option<String>,
     pub vars: Vec<(String, String)>,
     pub steps: Vec<String>,
     pub refresh: bool,
@@ -32,7 +36,7 @@ impl Session {
     /// What [`Session::claim`] would give, without writing anything.
     pub fn preview(plan: &Plan, command: &Command, store: &Store) -> Result<Self, store::Error> {
         let (now, digest) = (Timestamp::now(), command.digest(plan));
-        let earlier = if command.restart { None } else { unfinished(store, &digest, now)? };
+        let earlier = if command.restart { None } else { unfinished(store, &digest, &plan.revision, now)? };
         let started_at = earlier.as_ref().map_or(now, |run| run.started_at);
         // Kept from the first time it was asked for, so that a kill does not retry a trial twice.
         let retry_errors_before =
@@ -52,6 +56,7 @@ impl Session {
             retry_errors_before,
             selected_steps: command.steps.clone(),
             counts: Counts::default(),
+            spent_usd: None,
             steps: Vec::new(),
             cells: Vec::new(),
             gates: Vec::new(),
@@ -77,13 +82,13 @@ impl Command {
     fn digest(&self, plan: &Plan) -> Digest {
         let vars: BTreeMap<_, _> = self.vars.iter().cloned().collect();
         let steps: BTreeSet<_> = self.steps.iter().collect();
-        let file = plan.path.file_name().map(|name| name.to_string_lossy());
+        let file = self.flags.clone().or(plan.path.file_name().map(|name| name.to_string_lossy().into_owned()));
         Digest::of_json(&(&plan.name, file, vars, steps, self.refresh))
     }
 }
 
-/// The latest run of this command, if it stopped short and nobody is at work on it.
-fn unfinished(store: &Store, command: &Digest, now: Timestamp) -> Result<Option<Run>, store::Error> {
+/// The latest run of this command on this branch, if it stopped short and nobody is at work on it.
+fn unfinished(store: &Store, command: &Digest, git: &Revision, now: Timestamp) -> Result<Option<Run>, store::Error> {
     let oldest = now - CONTINUE_WITHIN;
     let mut ids = store.run_ids()?;
     let oldest_id = Run::id_prefix(oldest);
@@ -92,6 +97,8 @@ fn unfinished(store: &Store, command: &Digest, now: Timestamp) -> Result<Option<
     let latest = store
         .runs(&ids, drop)?
         .into_iter()
-        .find(|run| run.command_digest == *command && !store.is_running(&run.run_id));
-    Ok(latest.filter(|run| run.unfinished && run.started_at >= oldest))
+        .find(|run| run.command_digest == *command && run.git.branch == git.branch && !store.is_running(&run.run_id));
+    // A verdict on another commit is history, and stays as it is.
+    let is_open = |run: &Run| run.status == Outcome::Incomplete || run.git.commit == git.commit;
+    Ok(latest.filter(|run| run.unfinished && run.started_at >= oldest && is_open(run)))
 }

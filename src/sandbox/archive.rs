@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::path::Path;
 use std::sync::Arc;
 
 use tar::{Builder, EntryType, Header};
@@ -47,6 +48,8 @@ pub enum Scripts {
     AsTheyAre,
     /// Each `.sh` file loses a byte order mark and Windows line ends, which bash cannot read.
     Mended,
+    /// Only `setup.sh` at the top does.
+    SetUpMended,
 }
 
 impl Archive {
@@ -64,6 +67,13 @@ impl Archive {
 
     pub fn part_of_tree(&mut self, tree: &Arc<Tree>, from: &str, to: &str, scripts: Scripts) {
         self.parts.push(Part::Files { tree: tree.clone(), from: from.to_owned(), to: to.to_owned(), scripts });
+    }
+
+    /// Writes it to a folder of this machine.
+    pub async fn unpack(self, folder: &Path) -> Result<(), Error> {
+        let folder = folder.to_owned();
+        let unpacked = tokio::task::spawn_blocking(move || tar::Archive::new(self.write()?).unpack(folder)).await;
+        unpacked.map_err(io::Error::other).flatten().map_err(|error| Error::lasting(error.to_string()))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -124,7 +134,9 @@ fn append_tree(tar: &mut Tar, tree: &Tree, from: &str, to: &str, scripts: Script
                 let file = File::open(&source).map_err(|_| changed())?;
                 let size = file.metadata()?.len();
                 let mut file = HashingReader::new(file.take(size));
-                if scripts == Scripts::Mended && relative.ends_with(".sh") {
+                if (scripts == Scripts::Mended && relative.ends_with(".sh"))
+                    || (scripts == Scripts::SetUpMended && relative == "setup.sh")
+                {
                     let mut bytes = Vec::new();
                     file.read_to_end(&mut bytes)?;
                     let bytes = mend(bytes);

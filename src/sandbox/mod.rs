@@ -3,8 +3,10 @@
 
 pub mod archive;
 mod docker;
+mod dockerfile;
 pub mod local;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,6 +16,9 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
 
+use tokio_util::sync::CancellationToken;
+
+use crate::compose::{ComposeFile, Power};
 use crate::diagnostic::{Diagnostic, Source};
 use crate::tree::Tree;
 
@@ -21,7 +26,7 @@ use crate::tree::Tree;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Settings {
-    Docker { host: Option<String>, platform: Option<String> },
+    Docker { host: Option<String>, context: Option<String>, platform: Option<String> },
     Local { host_network: bool },
 }
 
@@ -49,16 +54,32 @@ impl Settings {
     /// What `needs` asks for that this kind cannot give. Each message is a noun phrase.
     pub fn refusals(&self, needs: &Needs) -> Vec<Diagnostic> {
         match self {
+            Self::Docker { .. } if needs.gpus > 0 && !needs.gpu_types.is_empty() => {
+                let refusal = Diagnostic::error(format!("a GPU of the type {}", needs.gpu_types.join(" or ")));
+                vec![refusal.hint(
+                    "Docker cannot choose by type; to take the machine's own, set `resources: {gpus: N}` on the step",
+                )]
+            }
             Self::Docker { .. } => Vec::new(),
             Self::Local { host_network } => local::refusals(needs, *host_network),
+        }
+    }
+
+    /// Warnings of what will probably keep the image from building.
+    pub fn doubts(&self, needs: &Needs) -> Vec<Diagnostic> {
+        match (self, &needs.image) {
+            (Self::Docker { .. }, ImageSource::Build { context, dockerfile }) => {
+                dockerfile::missing_sources(dockerfile, context)
+            }
+            _ => Vec::new(),
         }
     }
 
     /// Contacts nothing until it is used.
     pub fn backend(&self, owner: &Owner) -> Arc<dyn Backend> {
         match self {
-            Self::Docker { host, platform } => {
-                Arc::new(docker::Docker::new(host.clone(), platform.clone(), owner.clone()))
+            Self::Docker { host, context, platform } => {
+                Arc::new(docker::Docker::new(host.clone(), context.clone(), platform.clone(), owner.clone()))
             }
             Self::Local { host_network } => Arc::new(local::Local::new(*host_network, owner.hidden.clone())),
         }
@@ -75,19 +96,29 @@ fn architecture(name: &str) -> &str {
 }
 
 /// Whose sandboxes these are.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Owner {
     pub run_id: String,
     /// One process's part in the run.
     pub invocation: String,
     /// Folders of this machine that no sandbox may see.
     pub hidden: Vec<PathBuf>,
+    /// A folder that is removed when the process has ended, however it ends.
+    pub scratch: PathBuf,
+    /// Cuts short a start that is taking long.
+    pub cancel: CancellationToken,
 }
 
 /// What a task asks of a sandbox.
 #[derive(Clone, Debug)]
 pub struct Needs {
     pub image: ImageSource,
+    /// Digests by image name: what is pinned is what runs.
+    pub pins: BTreeMap<String, String>,
+    /// For getting the image, and again for starting it.
+    pub timeout: Duration,
+    pub gpus: u64,
+    pub gpu_types: Vec<String>,
     pub workdir: Option<String>,
     pub cpus: Option<f64>,
     pub memory_mb: Option<u64>,
@@ -98,10 +129,53 @@ pub struct Needs {
     pub users: Vec<String>,
 }
 
+impl Needs {
+    /// The images that a pin could fix.
+    pub fn images(&self) -> BTreeSet<String> {
+        let bases = |dockerfile| dockerfile::images(dockerfile).into_iter().map(|(name, _)| name);
+        let mut images: BTreeSet<_> = match &self.image {
+            ImageSource::Ready(name) => [name.clone()].into(),
+            ImageSource::Build { dockerfile, .. } => bases(dockerfile).collect(),
+            ImageSource::Compose(project) => {
+                let main = project.ready.clone().into_iter().chain(project.dockerfile.iter().flat_map(bases));
+                main.chain(project.file.images().map(str::to_owned)).collect()
+            }
+        };
+        images.retain(|name| !name.contains('@'));
+        images
+    }
+}
+
+/// An image's name, with its digest if it has a pin.
+fn pinned(name: &str, pins: &BTreeMap<String, String>) -> String {
+    pins.get(name).map_or_else(|| name.to_owned(), |digest| format!("{name}@{digest}"))
+}
+
 #[derive(Clone, Debug)]
 pub enum ImageSource {
     Ready(String),
     Build { context: Arc<Tree>, dockerfile: Arc<Source> },
+    Compose(Box<ComposeProject>),
+}
+
+/// Several containers, of which `main` is the sandbox.
+#[derive(Clone, Debug)]
+pub struct ComposeProject {
+    pub files: Arc<Tree>,
+    pub file: Arc<ComposeFile>,
+    /// At most one of these says what `main` is, unless the file does.
+    pub ready: Option<String>,
+    pub dockerfile: Option<Arc<Source>>,
+    pub allowed: Vec<Power>,
+}
+
+/// Names and values.
+#[derive(Default)]
+pub struct Variables {
+    /// For every process in the sandbox.
+    pub sandbox: Vec<(String, String)>,
+    /// Those of the host that a Compose file may read.
+    pub host: Vec<(String, String)>,
 }
 
 /// What [`Backend::prepare`] made.
@@ -118,11 +192,15 @@ pub trait Backend: Send + Sync {
     /// Whether it can be used at all. The error names the remedy.
     async fn check(&self) -> Result<(), Error>;
 
+    /// The digest that an image's name stands for; `None` for one that only this machine has. With
+    /// `newest`, the registry is asked even if the image is here.
+    async fn resolve(&self, image: &str, newest: bool) -> Result<Option<String>, Error>;
+
     /// Builds or fetches an image, once however many trials ask. Safe to drop.
-    async fn prepare(&self, source: &ImageSource) -> Result<Image, Error>;
+    async fn prepare(&self, needs: &Needs, variables: &Variables) -> Result<Image, Error>;
 
     /// Not safe to drop: a sandbox might be left behind.
-    async fn start(&self, image: &Image, needs: &Needs, env: &[(String, String)]) -> Result<Started, Error>;
+    async fn start(&self, image: &Image, needs: &Needs, variables: &Variables) -> Result<Started, Error>;
 
     /// Whether this process may have started something that outlives it.
     fn was_used(&self) -> bool;
@@ -153,8 +231,25 @@ pub trait Sandbox: Send + Sync {
     /// path. The content is untrusted.
     async fn get(&self, path: &str) -> Result<Option<TarStream>, Error>;
 
+    /// Asked after something has failed, to tell the agent's doing from the machinery's.
+    async fn condition(&self) -> Condition;
+
+    /// Another container of a Compose project.
+    fn service(&self, _name: &str) -> Option<&dyn Sandbox> {
+        None
+    }
+
     /// Ends every process at once, and removes the sandbox.
     async fn stop(&self) -> Result<(), Error>;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Condition {
+    Running,
+    /// Ended or filled up by what ran in it.
+    Wrecked,
+    /// Ended from outside, or out of reach.
+    Lost,
 }
 
 /// Receives a command's output as it comes.

@@ -15,8 +15,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::digest::random_hex;
-use crate::{git, text};
+use crate::{files, git, text};
 pub use lock::Lock;
 pub use runs::Index;
 pub use scratch::Scratch;
@@ -69,6 +68,11 @@ impl Store {
         &self.root
     }
 
+    /// The lock file of runs that have no pipeline file to stand beside.
+    pub fn lock_file(&self) -> PathBuf {
+        self.root.join("flags.lock")
+    }
+
     pub fn create(&self) -> Result<(), Error> {
         let marker = self.root.join("store.json");
         if marker.exists() {
@@ -78,7 +82,11 @@ impl Store {
         let is_new = self.root.read_dir().map_or(true, |mut entries| entries.next().is_none());
         let ignore = self.root.join(".gitignore");
         if !ignore.exists() {
-            let rules = if is_new { "*\n" } else { "/.gitignore\n/store.json\n/runs/\n/tmp/\n/trees/\n/trials/\n" };
+            let rules = if is_new {
+                "*\n"
+            } else {
+                "/.gitignore\n/store.json\n/flags.lock\n/runs/\n/tmp/\n/trees/\n/trials/\n"
+            };
             write_aside(&ignore, |file| file.write_all(rules.as_bytes()))?;
         }
         write_record(&marker, &Versioned { format_version: FORMAT_VERSION })
@@ -109,18 +117,7 @@ fn write_json(out: &mut dyn Write, record: &impl Serialize) -> io::Result<()> {
 }
 
 fn write_aside(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {
-    let folder = path.parent().unwrap_or(path);
-    let aside = folder.join(format!(".{}.tmp", random_hex(12)));
-    let written = std::fs::create_dir_all(folder)
-        .and_then(|()| write_file(&aside, fill))
-        .and_then(|_| std::fs::rename(&aside, path));
-    written.inspect_err(|_| drop(std::fs::remove_file(&aside))).map_err(failed("write", path))
-}
-
-fn write_file(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<std::fs::File> {
-    let mut file = io::BufWriter::new(std::fs::File::create(path)?);
-    fill(&mut file)?;
-    Ok(file.into_inner()?)
+    files::write_aside(path, fill).map_err(failed("write", path))
 }
 
 /// The names in a folder, hidden ones aside; none if it does not exist.

@@ -37,6 +37,8 @@ pub struct Run {
     /// What `--step` named; empty for the whole pipeline.
     pub selected_steps: Vec<String>,
     pub counts: Counts,
+    /// What the latest invocation's agents reported, in tries that failed too; `None` if none did.
+    pub spent_usd: Option<f64>,
     pub steps: Vec<StepResult>,
     pub cells: Vec<CellResult>,
     pub gates: Vec<GateResult>,

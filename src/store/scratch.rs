@@ -51,6 +51,10 @@ impl Store {
 }
 
 impl Scratch {
+    pub fn path(&self) -> &std::path::Path {
+        &self.path
+    }
+
     /// A path in here that nothing has yet.
     pub fn fresh_path(&self) -> PathBuf {
         self.path.join(random_hex(16))

@@ -23,7 +23,11 @@ pub struct Trial {
     /// Why the status is not `scored`. The first line stands alone; a log's end may follow.
     pub message: Option<String>,
     pub warnings: Vec<String>,
+    /// For a task with several steps: those that were begun.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<StepRecord>,
     pub task: String,
+    pub task_source: TaskSource,
     pub attempt: u32,
     pub agent: AgentInfo,
     pub sandbox: SandboxInfo,
@@ -34,6 +38,23 @@ pub struct Trial {
     /// The run that paid for it.
     pub run_id: String,
     pub evalwright_version: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StepRecord {
+    pub name: String,
+    pub status: Status,
+    pub rewards: Rewards,
+    pub message: Option<String>,
+}
+
+/// The task that was run, as Harbor identifies it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TaskSource {
+    /// `{path}` with the folder's name, `{git_url, git_commit_id, path}` or `{org, name, ref}`.
+    pub id: Json,
+    pub digest: Option<Digest>,
+    pub checksum: Option<Digest>,
 }
 
 pub type Rewards = BTreeMap<String, f64>;
@@ -85,6 +106,8 @@ pub struct SandboxInfo {
     pub kind: String,
     pub platform: String,
     pub image_id: Option<String>,
+    /// Whether the tests had a sandbox of their own.
+    pub separate_verifier: bool,
 }
 
 /// Seconds; `None` for a phase that was not reached.

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::trial::{Inputs, Key, Trial};
-use super::{Error, FORMAT_VERSION, Store, failed, list, read_record, write_file, write_json, write_record};
+use super::{Error, FORMAT_VERSION, Store, failed, list, read_record, write_json, write_record};
 use crate::digest::{Digest, random_hex};
+use crate::files::write_file;
 use crate::tree::{Listing, Tree};
 
 /// How many digits of the execution digest begin a trial's id, so that an id leads to its folder.

@@ -2,15 +2,17 @@
 
 mod dockerignore;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex};
 
 use ignore::gitignore::Gitignore;
 use serde::{Deserialize, Serialize};
 
+use crate::diagnostic::Diagnostic;
 use crate::digest::{Digest, HashingReader};
 use crate::text;
 use dockerignore::Dockerignore;
@@ -39,6 +41,8 @@ pub struct Tree {
 pub enum Rules<'a> {
     /// A build context: `.dockerignore` applies, and links stay links.
     Context,
+    /// The contexts of several builds, each with a `.dockerignore` of its own: all of it counts.
+    ComposeProject,
     /// A task's tests or solution: `.harborignore` applies, and links, which must stay inside the
     /// task, are replaced by what they point to.
     TaskPart { task: &'a Path },
@@ -58,13 +62,17 @@ pub enum Depth {
 #[derive(Debug, thiserror::Error)]
 #[error("`{}` {problem}", text::path(path))]
 pub struct TreeError {
-    pub path: PathBuf,
+    path: PathBuf,
     problem: String,
 }
 
 impl TreeError {
     fn new(path: &Path, problem: impl Into<String>) -> Self {
         Self { path: path.to_owned(), problem: problem.into() }
+    }
+
+    pub fn into_diagnostic(self) -> Diagnostic {
+        Diagnostic::error(self.to_string()).in_file(&self.path)
     }
 
     fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Self {
@@ -90,7 +98,17 @@ impl Tree {
                 path
             }
         };
-        Ok(Self { root: root.to_owned(), digest: Digest::of_json(&walk.listing), listing: walk.listing })
+        let listing = walk.listing;
+        // Git keeps no empty folder, so one must not tell two checkouts apart, unless it goes into an image.
+        let filled: HashSet<_> = listing
+            .iter()
+            .filter(|(_, entry)| **entry != Entry::Folder)
+            .flat_map(|(path, _)| Path::new(path).ancestors())
+            .collect();
+        let counts =
+            |path: &str| matches!(rules, Rules::Context | Rules::ComposeProject) || filled.contains(Path::new(path));
+        let digest = Digest::of_json(&listing.iter().filter(|(path, _)| counts(path)).collect::<BTreeMap<_, _>>());
+        Ok(Self { root: root.to_owned(), digest, listing })
     }
 }
 
@@ -108,7 +126,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn ignore_file(&self) -> Option<&'static str> {
         match self.rules {
-            Rules::Context => None,
+            Rules::Context | Rules::ComposeProject => None,
             Rules::TaskPart { .. } => Some(".harborignore"),
             Rules::Agent => Some(".evalwrightignore"),
         }
@@ -158,7 +176,7 @@ impl Walk<'_> {
             return if look_inside { self.folder(path, &format!("{relative}/")) } else { Ok(()) };
         }
         if metadata.is_symlink() {
-            if matches!(self.rules, Rules::Context) {
+            if matches!(self.rules, Rules::Context | Rules::ComposeProject) {
                 let target = path.read_link().map_err(TreeError::unreadable(path))?;
                 self.listing.insert(relative, Entry::Link { target: target.to_string_lossy().into_owned() });
                 return Ok(());
@@ -193,8 +211,14 @@ impl Walk<'_> {
     }
 }
 
-fn hash(path: &Path) -> io::Result<Digest> {
+/// Reads each file once in the life of the process, so that all that is derived from it agrees.
+pub fn hash(path: &Path) -> io::Result<Digest> {
+    static KNOWN: LazyLock<Mutex<HashMap<PathBuf, Digest>>> = LazyLock::new(Mutex::default);
+    let known = || KNOWN.lock().expect("no panic can happen under this lock");
+    if let Some(digest) = known().get(path) {
+        return Ok(*digest);
+    }
     let mut reader = HashingReader::new(File::open(path)?);
     io::copy(&mut reader, &mut io::sink())?;
-    Ok(reader.finish())
+    Ok(*known().entry(path.to_owned()).or_insert(reader.finish()))
 }

@@ -26,8 +26,10 @@ const OWN_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Guard<'a> {
     sandbox: &'a dyn Sandbox,
-    /// The start time and id of the agent's first process; empty until there is one.
-    mark: [String; 2],
+    /// The start time and id of the agent's first process, in its first turn and in its latest; empty
+    /// until there is one.
+    first_mark: [String; 2],
+    latest_mark: [String; 2],
 }
 
 /// How the tests ended.
@@ -61,7 +63,7 @@ impl Called {
 
 impl<'a> Guard<'a> {
     pub fn new(sandbox: &'a dyn Sandbox) -> Self {
-        Self { sandbox, mark: Default::default() }
+        Self { sandbox, first_mark: Default::default(), latest_mark: Default::default() }
     }
 
     /// Runs a bash command with the file `stdin` as its input. `phase` has all but the command.
@@ -77,17 +79,25 @@ impl<'a> Guard<'a> {
             message: format!("bash did not start in the sandbox, and every task needs it: {}", called.complaint()),
             may_pass: !matches!(called.exit, Exit::Code(126 | 127)),
         })?;
-        self.mark = [time, pid].map(str::to_owned);
+        self.latest_mark = [time, pid].map(str::to_owned);
+        if !self.agent_ran() {
+            self.first_mark = self.latest_mark.clone();
+        }
         Ok(called.exit)
     }
 
     pub fn agent_ran(&self) -> bool {
-        !self.mark[1].is_empty()
+        !self.first_mark[1].is_empty()
     }
 
     /// Whether all of the agent's processes are known to be dead.
     pub async fn kill_agent(&self) -> Result<bool, Error> {
-        Ok(self.own_call("kill").await?.exit == Exit::Code(0))
+        Ok(self.own_call(&["kill"]).await?.exit == Exit::Code(0))
+    }
+
+    /// Removes all that these folders hold.
+    pub async fn empty(&self, folders: &[&str]) -> Result<(), Error> {
+        self.own_call(&[&["empty"], folders].concat()).await.map(drop)
     }
 
     /// Runs `/tests/test.sh`, after removing any reward that is there.
@@ -103,12 +113,12 @@ impl<'a> Guard<'a> {
             _ if called.started().is_none() => return Ok(Verified::CouldNotRun(called.complaint())),
             Exit::Code(0 | BAITED_AFTER_TESTS) => {}
             // The tests killed the script along with their own processes.
-            Exit::Code(_) => called = self.own_call("after-tests").await?,
+            Exit::Code(_) => called = self.own_call(&["after-tests"]).await?,
         }
         if called.exit == Exit::Code(BAITED_AFTER_TESTS) {
             for mode in ["take-bait", "restore"] {
                 tokio::time::sleep(WATCH_AFTER).await;
-                called = self.own_call(mode).await?;
+                called = self.own_call(&[mode]).await?;
                 if called.exit != Exit::Code(0) {
                     break;
                 }
@@ -121,10 +131,10 @@ impl<'a> Guard<'a> {
         })
     }
 
-    async fn own_call(&self, mode: &str) -> Result<Called, Error> {
+    async fn own_call(&self, arguments: &[&str]) -> Result<Called, Error> {
         let as_root =
             Exec { user: Some("0".into()), workdir: Some("/".into()), timeout: Some(OWN_TIMEOUT), ..Exec::default() };
-        self.call(&[mode], as_root, &mut |_| {}).await
+        self.call(arguments, as_root, &mut |_| {}).await
     }
 
     async fn call(
@@ -136,8 +146,9 @@ impl<'a> Guard<'a> {
         const KEPT: usize = 4 << 10;
         // In a variable, so that a task's `pkill -f` finds none of its words on a command line.
         exec.env.push(("EVALWRIGHT_GUARD".into(), SCRIPT.into()));
-        let head =
-            ["bash", "-c", "eval \"$EVALWRIGHT_GUARD\"", "evalwright", arguments[0], &self.mark[0], &self.mark[1]];
+        // A deadline ends this turn's processes; the reward is watched for those of any turn.
+        let mark = if arguments[0] == "kill" { &self.latest_mark } else { &self.first_mark };
+        let head = ["bash", "-c", "eval \"$EVALWRIGHT_GUARD\"", "evalwright", arguments[0], &mark[0], &mark[1]];
         exec.argv = head.iter().chain(&arguments[1..]).map(|word| word.to_string()).collect();
         let (mut out, mut err) = (Vec::new(), Vec::new());
         let mut sink = |stream, bytes: &[u8]| {

@@ -5,7 +5,7 @@
 unset EVALWRIGHT_GUARD
 _rewards=(/logs/verifier/reward.txt /logs/verifier/reward.json)
 _aside=/logs/verifier/.graded-
-_bait=0.000
+_bait=0
 
 # Reads a process's entry. Fails if it has ended.
 look() {
@@ -73,6 +73,7 @@ run_tests() {
   echo evalwright-started >&2
   # In a process group of their own, so that their `kill 0` spares this script.
   set -m
+  [[ -x /tests/test.sh ]] || chmod +x /tests/test.sh
   /tests/test.sh </dev/null >/logs/verifier/test-stdout.txt 2>&1
   after_tests
 }
@@ -118,6 +119,12 @@ verify-baited)
   run_tests
   ;;
 after-tests) after_tests ;;
+empty)
+  # What the last watch stopped goes on.
+  kill -CONT -1 2>/dev/null
+  shopt -s dotglob nullglob
+  for _folder in "${@:4}"; do rm -rf -- "${_folder:?}"/*; done
+  ;;
 take-bait) take_bait || exit 90 ;;
 restore)
   kill -STOP -1 2>/dev/null

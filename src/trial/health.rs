@@ -1,14 +1,20 @@
-//! Waits for a task's health check, by Docker's rules.
+//! What must succeed before the agent starts: a health check, by Docker's rules, and a step's `setup.sh`.
 
 use std::time::{Duration, Instant};
 
-use crate::dataset::config::Healthcheck;
+use crate::dataset::environment::Healthcheck;
 use crate::sandbox::{Error, Exec, Exit, Sandbox};
 
-pub async fn await_healthy(sandbox: &dyn Sandbox, check: &Healthcheck) -> Result<(), Error> {
+pub async fn await_healthy(
+    sandbox: &dyn Sandbox,
+    check: Option<&Healthcheck>,
+    user: Option<String>,
+) -> Result<(), Error> {
+    let Some(check) = check else { return Ok(()) };
     let probe = Exec {
         argv: ["bash", "-c", &check.command].map(String::from).into(),
         timeout: Some(Duration::from_secs_f64(check.timeout_sec)),
+        user,
         ..Exec::default()
     };
     let started = Instant::now();
@@ -36,5 +42,33 @@ pub async fn await_healthy(sandbox: &dyn Sandbox, check: &Healthcheck) -> Result
             check.interval_sec
         }))
         .await;
+    }
+}
+
+pub async fn run_setup(
+    sandbox: &dyn Sandbox,
+    workdir: &str,
+    user: Option<String>,
+    timeout: Duration,
+) -> Result<(), Error> {
+    // Into a file, so that a service that it starts has no pipe to lose.
+    let script = r#"bash "$0/setup.sh" >/logs/agent/setup.txt 2>&1 || { code=$?; tail -c 1000 /logs/agent/setup.txt; exit $code; }"#;
+    let exec = Exec {
+        argv: ["bash", "-c", script, workdir].map(String::from).into(),
+        user,
+        timeout: Some(timeout),
+        ..Exec::default()
+    };
+    let mut said = Vec::new();
+    match sandbox.exec(&exec, &mut |_, bytes| said.extend(bytes.iter().take(4096 - said.len()))).await? {
+        Exit::Code(0) => Ok(()),
+        Exit::Code(code) => Err(Error::lasting(format!(
+            "`setup.sh` exited with code {code}\n{}",
+            crate::text::last_lines(&String::from_utf8_lossy(&said), 10)
+        ))),
+        Exit::TimedOut => Err(Error::passing(format!(
+            "`setup.sh` did not end within `build_timeout_sec`, {} s",
+            timeout.as_secs_f64()
+        ))),
     }
 }

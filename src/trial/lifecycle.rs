@@ -1,114 +1,206 @@
-//! What happens in a started sandbox, in order: set up, run the agent, run the tests, collect, judge.
+//! What happens in a trial, in order. For each stage: set up, run the agent, gather the artifacts, run
+//! the tests, collect the logs, judge.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use super::artifacts::{self, Cargo};
 use super::collect::{TEST_LOG, collect};
+use super::fleet::Fleet;
 use super::guard::{Guard, Verified};
+use super::keep::Keeper;
 use super::reward::RewardFiles;
+use super::verdict::Verdict;
 use super::{Failure, health};
 use crate::agent::{self, Kind};
-use crate::job::Job;
+use crate::dataset::Stage;
+use crate::dataset::config::Strategy;
+use crate::job::{Job, Turn, World, step_prefix};
 use crate::log::{self, Log, OUTPUT_LIMIT};
 use crate::sandbox::archive::{Archive, Scripts};
-use crate::sandbox::{Error, Exec, Exit, Image, Sandbox};
+use crate::sandbox::{Condition, Error, Exec, Exit, Image, Sandbox};
 use crate::secret::{Env, Secrets, Setting};
-use crate::store::trial::{Status, Trial};
+use crate::store::trial::{Status, StepRecord, Trial};
 
 const INSTRUCTION: &str = "/evalwright/instruction.md";
-const COLLECT_TIMEOUT: Duration = Duration::from_secs(900);
 /// How many of a log's last lines go into a message.
 const TAIL_LINES: usize = 10;
 
-pub struct Lifecycle<'a> {
-    pub job: &'a Job,
-    pub sandbox: &'a dyn Sandbox,
+pub struct Lifecycle<'a, 'j> {
+    pub job: &'j Job,
+    pub fleet: &'a Fleet<'j>,
     pub secrets: &'a Secrets,
-    /// Where its logs go.
-    pub folder: &'a Path,
+    pub keeper: &'a mut Keeper,
     pub trial: &'a mut Trial,
 }
 
-impl Lifecycle<'_> {
-    pub async fn run(mut self, image: &Image, started: Instant) -> Result<(), Failure> {
-        let mut guard = Guard::new(self.sandbox);
-        self.set_up(image).await?;
-        self.trial.phases.setup_sec = Some(seconds_since(started));
+/// The agent's sandbox, and the stage that is under way in it.
+struct Scene<'a, 'j> {
+    sandbox: &'a dyn Sandbox,
+    guard: Guard<'a>,
+    workdir: String,
+    stage: &'j Stage,
+    turn: &'j Turn,
+    /// Where the stage's logs go in the trial's folder.
+    step: String,
+}
 
-        let started = Instant::now();
-        let exit = self.run_agent(&mut guard).await?;
-        self.trial.phases.agent_sec = Some(seconds_since(started));
-        if exit == Exit::Code(agent::OUTAGE_EXIT_CODE) && !matches!(self.job.agent.kind, Kind::Oracle) {
-            self.collect().await?;
-            return Err(Error::passing(self.with_log("the agent reported an outage", self.agent_log())).into());
-        }
+impl<'j> Lifecycle<'_, 'j> {
+    pub async fn run(mut self) -> Result<(), Failure> {
+        let (job, mut clock) = (self.job, Instant::now());
+        // Every image first, so that a verifier that cannot be built costs no agent's time.
+        let images = futures_util::future::try_join_all(job.worlds().map(|world| self.fleet.prepare(world))).await?;
+        self.trial.sandbox.image_id = images[0].id.clone();
+        let started = self.fleet.start(&job.world, &images[0]).await?;
+        self.trial.warnings.extend(started.warnings.iter().cloned());
+        let sandbox = &*started.sandbox;
+        let workdir = working_directory(sandbox, &job.world, &images[0], self.needs_workdir()).await?;
 
-        let started = Instant::now();
-        let verified = match exit {
-            Exit::TimedOut if !guard.kill_agent().await? => {
-                Verified::CouldNotRun("the agent's processes could not be ended".into())
+        let (mut guard, mut grader_images) = (Guard::new(sandbox), images[1..].iter());
+        let mut verdicts: Vec<(&Stage, Verdict)> = Vec::new();
+        for (stage, turn) in job.stages() {
+            let mut scene = Scene { sandbox, guard, workdir: workdir.clone(), stage, turn, step: step_prefix(stage) };
+            let grader = turn.grader.as_ref().and_then(|world| Some((world, grader_images.next()?)));
+            let verdict = match self.stage(&mut scene, grader, verdicts.is_empty(), &mut clock).await {
+                // Wrecking the sandbox must not earn the agent another try.
+                Err(Failure::Sandbox(error))
+                    if error.may_pass && scene.guard.agent_ran() && sandbox.condition().await == Condition::Wrecked =>
+                {
+                    Verdict::without_reward(
+                        Status::VerifierError,
+                        format!("the agent left the sandbox unusable: {error}"),
+                    )
+                }
+                verdict => verdict?,
+            };
+            let Verdict { status, rewards, message } = verdict.clone();
+            self.trial.steps.extend(stage.name.clone().map(|name| StepRecord { name, status, rewards, message }));
+            let goes_on = verdict.lets_go_on(stage);
+            verdicts.push((stage, verdict));
+            guard = scene.guard;
+            if !goes_on {
+                break;
             }
-            _ => self.run_tests(&guard).await?,
-        };
-        self.trial.phases.verifier_sec = Some(seconds_since(started));
-        if let (Verified::CouldNotRun(reason), false) = (&verified, guard.agent_ran()) {
-            return Err(Error::lasting(format!(
-                "bash did not start in the sandbox, and every task needs it: {reason}"
-            ))
-            .into());
         }
-
-        let rewards = self.collect().await?;
-        (self.trial.status, self.trial.message) = self.judge(exit, verified, &rewards);
+        if let Some(verdict) =
+            Verdict::of_trial(&verdicts, job.task.config.multi_step_reward_strategy.unwrap_or(Strategy::Mean))
+        {
+            (self.trial.status, self.trial.rewards, self.trial.message) =
+                (verdict.status, verdict.rewards, verdict.message);
+        }
         Ok(())
     }
 
-    /// The tests are not among these files, and the solution only for the oracle.
-    async fn set_up(&self, image: &Image) -> Result<(), Error> {
-        let task = &self.job.task;
-        let mut files = Archive::default();
-        for folder in ["/logs", "/logs/agent", "/logs/verifier", "/logs/artifacts"] {
-            files.folder(folder, 0o777);
+    async fn stage(
+        &mut self,
+        scene: &mut Scene<'_, 'j>,
+        grader: Option<(&'j World, &Image)>,
+        is_first: bool,
+        clock: &mut Instant,
+    ) -> Result<Verdict, Failure> {
+        for part in ["agent", "verifier", "artifacts"] {
+            std::fs::create_dir_all(self.keeper.folder.join(&scene.step).join(part))?;
         }
-        files.text(INSTRUCTION, &task.instruction);
-        if let Some(loose) = task.loose_files() {
-            let workdir = self.job.needs.workdir.as_deref().or(image.workdir.as_deref());
-            files.tree(loose, workdir.unwrap_or("/"), Scripts::AsTheyAre);
+        match self.set_up(scene, is_first).await? {
+            Err(error) if scene.guard.agent_ran() && scene.sandbox.condition().await != Condition::Lost => {
+                // What the agent did in an earlier step may be the cause.
+                return Ok(Verdict::without_reward(Status::VerifierError, error.message));
+            }
+            ready => ready?,
         }
-        for (tree, path) in [(self.job.solution(), "/solution"), (self.job.agent_files(), agent::FILES)] {
+        lap(clock, &mut self.trial.phases.setup_sec);
+
+        let exit = self.run_agent(scene).await?;
+        lap(clock, &mut self.trial.phases.agent_sec);
+        if exit == Exit::Code(agent::OUTAGE_EXIT_CODE) && !matches!(self.job.agent.kind, Kind::Oracle) {
+            self.collect_logs(scene, &["agent"]).await?;
+            return Err(Failure::Outage(self.with_log("the agent reported an outage", scene, self.agent_log())));
+        }
+
+        let (verified, rewards) = match exit {
+            Exit::TimedOut if !scene.guard.kill_agent().await? => (
+                Verified::CouldNotRun("the agent's processes could not be ended".into()),
+                self.collect_logs(scene, &["agent"]).await?,
+            ),
+            _ => self.verify(scene, grader).await?,
+        };
+        lap(clock, &mut self.trial.phases.verifier_sec);
+        match (&verified, grader) {
+            (Verified::CouldNotRun(reason), _) if grader.is_some() || !scene.guard.agent_ran() => {
+                Err(Error::lasting(format!("bash did not start in the sandbox, and every task needs it: {reason}"))
+                    .into())
+            }
+            (Verified::CouldNotRun(reason), None) if scene.sandbox.condition().await == Condition::Lost => {
+                Err(Failure::Outage(format!("the sandbox was lost while the tests ran: {reason}")))
+            }
+            _ => Ok(self.judge(scene, exit, verified, &rewards)),
+        }
+    }
+
+    /// Whether anything is placed relative to the working directory.
+    fn needs_workdir(&self) -> bool {
+        let is_relative = |turn: &Turn| turn.artifacts.iter().any(|artifact| !artifact.source.starts_with('/'));
+        self.job.stages().any(|(stage, turn)| stage.workdir.is_some() || is_relative(turn))
+    }
+
+    /// The tests are not among the files, and the solution is only for the oracle. The inner error is one of
+    /// the task's own checks and scripts.
+    async fn set_up(&self, scene: &Scene<'_, '_>, is_first: bool) -> Result<Result<(), Error>, Error> {
+        let Scene { sandbox, stage, workdir, .. } = scene;
+        let mut files = logs_folders(&["/logs", "/logs/agent", "/logs/verifier", "/logs/artifacts"]);
+        files.text(INSTRUCTION, &scene.turn.instruction);
+        if !is_first {
+            scene.guard.empty(&["/tests", "/solution", "/logs/agent", "/logs/verifier"]).await?;
+        }
+        if let Some(loose) = self.job.world.loose_files.as_ref().filter(|_| is_first) {
+            files.tree(loose, workdir, Scripts::AsTheyAre);
+        }
+        for (tree, path) in
+            [(self.job.solution(stage), "/solution"), (self.job.agent_files().filter(|_| is_first), agent::FILES)]
+        {
             if let Some(tree) = tree {
                 files.folder(path, 0o755);
                 files.tree(tree, path, Scripts::Mended);
             }
         }
-        self.sandbox.put(files.pack().await?).await?;
-        match &task.config.environment.healthcheck {
-            Some(check) => health::await_healthy(self.sandbox, check).await,
-            None => Ok(()),
+        if let Some(tree) = &stage.workdir {
+            files.tree(tree, workdir, Scripts::SetUpMended);
         }
+        sandbox.put(files.pack().await?).await?;
+
+        let own_check = self.job.task.config.environment.healthcheck.as_ref().filter(|_| is_first);
+        let checked = async {
+            health::await_healthy(*sandbox, own_check, None).await?;
+            if stage.workdir.as_ref().is_some_and(|tree| tree.listing.contains_key("setup.sh")) {
+                health::run_setup(*sandbox, workdir, stage.agent_user.clone(), self.job.world.needs.timeout).await?;
+            }
+            health::await_healthy(*sandbox, stage.healthcheck.as_ref(), stage.agent_user.clone()).await
+        };
+        Ok(checked.await)
     }
 
-    async fn run_agent(&mut self, guard: &mut Guard<'_>) -> Result<Exit, Failure> {
+    async fn run_agent(&mut self, scene: &mut Scene<'_, '_>) -> Result<Exit, Failure> {
         let (command, stdin) = match &self.job.agent.kind {
             Kind::Nop => return Ok(Exit::Code(0)),
             Kind::Oracle => ("/solution/solve.sh", "/dev/null"),
             Kind::Command { command, .. } => (command.as_str(), INSTRUCTION),
         };
-        let phase = &self.job.task.config.agent;
-        let phase = self.phase(&self.agent_env(), &phase.user, phase.timeout_sec);
-        let mut log = Log::create(&self.folder.join(self.agent_log()), OUTPUT_LIMIT, self.secrets.redactor())?;
-        let exit = guard.run_agent(command, stdin, phase, &mut |bytes| log.push(bytes)).await;
-        if log.finish()? > 0 {
-            self.trial.warnings.push(format!("cut in the middle for its size: `{}`", self.agent_log()));
-        }
-        match exit? {
-            Exit::Code(code) => self.trial.agent.exit_code = Some(code),
+        let phase = self.phase(&self.agent_env(scene.stage), &scene.stage.agent_user, scene.turn.agent_timeout_sec);
+        let name = Path::new(&scene.step).join(self.agent_log());
+        let mut log = Log::create(&self.keeper.folder.join(&name), OUTPUT_LIMIT, self.secrets.redactor())?;
+        let exit = scene.guard.run_agent(command, stdin, phase, &mut |bytes| log.push(bytes)).await;
+        self.keeper.note_cut(&name, log.finish()?);
+        let exit = exit?;
+        match exit {
+            Exit::Code(code) => {
+                self.trial.agent.exit_code = self.trial.agent.exit_code.filter(|earlier| *earlier != 0).or(Some(code))
+            }
             Exit::TimedOut => self.trial.agent.timed_out = true,
         }
-        Ok(self.trial.agent.exit_code.map_or(Exit::TimedOut, Exit::Code))
+        Ok(exit)
     }
 
-    fn agent_env(&self) -> Env {
+    fn agent_env(&self, stage: &Stage) -> Env {
         let environment = &self.job.task.config.environment;
         let servers =
             (!environment.mcp_servers.is_empty()).then(|| serde_json::json!(environment.mcp_servers).to_string());
@@ -117,7 +209,7 @@ impl Lifecycle<'_> {
             ("EVALWRIGHT_ATTEMPT", Some(self.trial.attempt.to_string())),
             ("EVALWRIGHT_MCP_SERVERS", servers),
             ("EVALWRIGHT_SKILLS_DIR", environment.skills_dir.clone()),
-            ("DEBIAN_FRONTEND", self.job.solution().map(|_| "noninteractive".to_owned())),
+            ("DEBIAN_FRONTEND", self.job.solution(stage).map(|_| "noninteractive".to_owned())),
         ];
         let given = given.into_iter().filter_map(|(name, value)| Some((name.to_owned(), Setting::Plain(value?))));
         given.chain(self.job.solution_env.clone()).chain(self.job.agent.variables()).collect()
@@ -127,16 +219,77 @@ impl Lifecycle<'_> {
         if matches!(self.job.agent.kind, Kind::Oracle) { "agent/oracle.txt" } else { "agent/output.txt" }
     }
 
-    async fn run_tests(&self, guard: &Guard<'_>) -> Result<Verified, Error> {
-        let mut files = Archive::default();
+    async fn verify(
+        &mut self,
+        scene: &Scene<'_, 'j>,
+        grader: Option<(&'j World, &Image)>,
+    ) -> Result<(Verified, RewardFiles), Failure> {
+        artifacts::run_hooks(scene.sandbox, &scene.stage.hooks, self.keeper).await;
+        let cargo = grader.map(|_| Cargo::new()).transpose()?;
+        let cargo =
+            artifacts::gather(scene.sandbox, &scene.turn.artifacts, (&scene.step, &scene.workdir), self.keeper, cargo)
+                .await?;
+        let (Some((world, image)), Some(cargo)) = (grader, cargo) else {
+            let verified = self.run_tests(scene, scene.sandbox, &scene.guard, Archive::default()).await?;
+            return Ok((verified, self.collect_logs(scene, &["agent", "verifier", "artifacts"]).await?));
+        };
+
+        self.collect_logs(scene, &["agent"]).await?;
+        let is_last = self.job.task.stages.last().is_some_and(|last| std::ptr::eq(last, scene.stage));
+        let kept = usize::from(!is_last);
+        self.fleet.stop_from(kept).await;
+        let graded = self.grade_apart(scene, world, image, cargo).await;
+        self.fleet.stop_from(kept).await;
+        // The agent never touched this sandbox, so no failure of it is the agent's.
+        graded.map_err(|failure| match failure {
+            Failure::Sandbox(error) if error.may_pass => Failure::Outage(error.message),
+            other => other,
+        })
+    }
+
+    async fn grade_apart(
+        &mut self,
+        scene: &Scene<'_, '_>,
+        world: &'j World,
+        image: &Image,
+        cargo: Cargo,
+    ) -> Result<(Verified, RewardFiles), Failure> {
+        let started = self.fleet.start(world, image).await?;
+        let (sandbox, mut files) = (&*started.sandbox, logs_folders(&[artifacts::USUAL]));
+        let guard = Guard::new(sandbox);
+        let workdir = working_directory(sandbox, world, image, false).await?;
+        if let Some(loose) = &world.loose_files {
+            let mut first = Archive::default();
+            first.tree(loose, &workdir, Scripts::AsTheyAre);
+            sandbox.put(first.pack().await?).await?;
+        }
+        guard.empty(&cargo.folders.iter().map(String::as_str).collect::<Vec<_>>()).await?;
+        sandbox.put(cargo.into_stream()?).await?;
+        files.folder("/logs/agent", 0o777);
+        let verified = self.run_tests(scene, sandbox, &guard, files).await?;
+        Ok((verified, collect(sandbox, self.keeper, &scene.step, &["verifier"]).await?))
+    }
+
+    async fn run_tests(
+        &self,
+        scene: &Scene<'_, '_>,
+        sandbox: &dyn Sandbox,
+        guard: &Guard<'_>,
+        mut files: Archive,
+    ) -> Result<Verified, Error> {
         // Made again, in case the agent has removed one, locked it or put a link in its place.
         for (folder, mode) in [("/logs", 0o777), ("/logs/verifier", 0o777), ("/tests", 0o755)] {
             files.folder(folder, mode);
         }
-        files.tree(&self.job.task.tests, "/tests", Scripts::Mended);
-        self.sandbox.put(files.pack().await?).await?;
-        let verifier = &self.job.task.config.verifier;
-        guard.run_tests(self.phase(&self.job.verifier_env, &verifier.user, Some(verifier.timeout_sec))).await
+        scene.stage.tests.iter().flatten().for_each(|tests| files.tree(tests, "/tests", Scripts::Mended));
+        sandbox.put(files.pack().await?).await?;
+        guard
+            .run_tests(self.phase(
+                &scene.turn.verifier_env,
+                &scene.stage.verifier_user,
+                Some(scene.turn.verifier_timeout_sec),
+            ))
+            .await
     }
 
     fn phase(&self, env: &Env, user: &Option<String>, timeout_sec: Option<f64>) -> Exec {
@@ -148,63 +301,109 @@ impl Lifecycle<'_> {
         }
     }
 
-    async fn collect(&mut self) -> Result<RewardFiles, Failure> {
-        let collected =
-            tokio::time::timeout(COLLECT_TIMEOUT, collect(self.sandbox, self.folder, self.secrets.redactor())).await;
-        let collected = collected.map_err(|_| Error::passing("the sandbox's logs took too long to read"))??;
-        self.trial.warnings.extend(collected.warnings);
-        match agent::read_usage(&self.folder.join("agent")) {
-            Ok(usage) => self.trial.usage = usage,
-            Err(error) => self.trial.warnings.push(error.to_string()),
-        }
-        Ok(collected.rewards)
+    /// From the agent's sandbox, with its usage.
+    async fn collect_logs(&mut self, scene: &Scene<'_, '_>, parts: &'static [&str]) -> Result<RewardFiles, Failure> {
+        let rewards = collect(scene.sandbox, self.keeper, &scene.step, parts).await?;
+        let usage = agent::read_usage(&self.keeper.folder.join(&scene.step).join("agent"));
+        let usage = usage.map_err(|error| self.keeper.warn(error.to_string())).unwrap_or_default();
+        self.trial.usage = if self.trial.steps.is_empty() { usage } else { self.trial.usage.plus(&usage) };
+        Ok(rewards)
     }
 
-    fn judge(&mut self, exit: Exit, verified: Verified, rewards: &RewardFiles) -> (Status, Option<String>) {
-        let config = &self.job.task.config;
+    fn judge(&mut self, scene: &Scene, exit: Exit, verified: Verified, rewards: &RewardFiles) -> Verdict {
         let rewards = match verified {
             Verified::Tampered => {
-                return (Status::Tampered, Some("something other than the tests wrote the reward".into()));
+                return Verdict::without_reward(
+                    Status::Tampered,
+                    "something other than the tests wrote the reward".into(),
+                );
             }
             Verified::Ran => rewards.parse().map_err(|error| error.to_string()),
-            Verified::TimedOut => Err(format!("the tests did not end within {} s", config.verifier.timeout_sec)),
+            Verified::TimedOut => Err(format!("the tests did not end within {} s", scene.turn.verifier_timeout_sec)),
             Verified::CouldNotRun(reason) => Err(format!("the tests could not run: {reason}")),
         };
-        match rewards {
-            Ok(rewards) => self.trial.rewards = rewards,
-            Err(problem) => return (Status::VerifierError, Some(self.with_log(&problem, TEST_LOG))),
-        }
-        match exit {
-            Exit::Code(0) => (Status::Scored, None),
-            Exit::TimedOut => {
-                let limit = config.agent.timeout_sec.unwrap_or_default();
-                (Status::AgentTimeout, Some(format!("the agent was stopped after {limit} s")))
+        let rewards = match rewards {
+            Ok(rewards) => rewards,
+            Err(problem) => {
+                return Verdict::without_reward(Status::VerifierError, self.with_log(&problem, scene, TEST_LOG));
             }
+        };
+        let (status, message) = match exit {
+            Exit::Code(0) => (Status::Scored, None),
+            Exit::TimedOut => (
+                Status::AgentTimeout,
+                Some(format!("the agent was stopped after {} s", scene.turn.agent_timeout_sec.unwrap_or_default())),
+            ),
             // Many solutions end on a command whose failure does not matter.
             Exit::Code(code) if matches!(self.job.agent.kind, Kind::Oracle) => {
-                self.trial.warnings.push(format!("the solution exited with code {code}"));
+                self.keeper.warn(format!("the solution exited with code {code}"));
                 (Status::Scored, None)
             }
             Exit::Code(code) => {
-                let cause = if code == 137 && self.job.needs.memory_mb.is_some() {
+                let cause = if code == 137 && self.job.world.needs.memory_mb.is_some() {
                     ", as when it runs out of memory"
                 } else {
                     ""
                 };
-                (
-                    Status::AgentFailed,
-                    Some(self.with_log(&format!("the agent exited with code {code}{cause}"), self.agent_log())),
-                )
+                let message =
+                    self.with_log(&format!("the agent exited with code {code}{cause}"), scene, self.agent_log());
+                if matches!(code, 126 | 127) {
+                    self.keeper.warn(format!(
+                        "the agent's command may not have started: {}",
+                        crate::text::last_lines(&message, 1)
+                    ));
+                }
+                (Status::AgentFailed, Some(message))
             }
-        }
+        };
+        Verdict { status, rewards, message }
     }
 
-    fn with_log(&self, message: &str, log: &str) -> String {
-        format!("{message}\n{}", log::tail(&self.folder.join(log), TAIL_LINES)).trim_end().to_owned()
+    fn with_log(&self, message: &str, scene: &Scene, log: &str) -> String {
+        format!("{message}\n{}", log::tail(&self.keeper.folder.join(&scene.step).join(log), TAIL_LINES))
+            .trim_end()
+            .to_owned()
     }
 }
 
-/// To the millisecond.
-fn seconds_since(start: Instant) -> f64 {
-    start.elapsed().as_millis() as f64 / 1000.0
+/// Open to every user, as Harbor's are.
+fn logs_folders(folders: &[&str]) -> Archive {
+    let mut files = Archive::default();
+    folders.iter().for_each(|folder| files.folder(folder, 0o777));
+    files
+}
+
+/// Where commands start, made if it is missing. With `ask`, the sandbox is asked where its image is silent.
+async fn working_directory(sandbox: &dyn Sandbox, world: &World, image: &Image, ask: bool) -> Result<String, Error> {
+    let own = |argv: &[&str]| Exec {
+        argv: argv.iter().map(|word| word.to_string()).collect(),
+        timeout: Some(world.needs.timeout),
+        ..Exec::default()
+    };
+    match &world.needs.workdir {
+        Some(workdir) if image.has_entrypoint => {
+            let make =
+                Exec { user: Some("0".into()), workdir: Some("/".into()), ..own(&["mkdir", "-p", "--", workdir]) };
+            sandbox.exec(&make, &mut |_, _| {}).await.map(|_| workdir.clone())
+        }
+        Some(workdir) => Ok(workdir.clone()),
+        None if ask => {
+            let mut said = Vec::new();
+            let exit =
+                sandbox.exec(&own(&["sh", "-c", "pwd"]), &mut |_, bytes| said.extend(bytes.iter().take(4096))).await?;
+            let workdir = String::from_utf8_lossy(&said).trim_end_matches('\n').to_owned();
+            if exit == Exit::Code(0) {
+                Ok(workdir)
+            } else {
+                Err(Error::lasting(format!("`sh` did not start in the sandbox: {workdir}")))
+            }
+        }
+        None => Ok(image.workdir.clone().unwrap_or_else(|| "/".into())),
+    }
+}
+
+/// Adds the time since the last lap to a phase, to the millisecond.
+fn lap(clock: &mut Instant, phase: &mut Option<f64>) {
+    let milliseconds = std::mem::replace(clock, Instant::now()).elapsed().as_millis() as f64;
+    *phase = Some(((phase.unwrap_or(0.0) * 1000.0).round() + milliseconds) / 1000.0);
 }

@@ -1,27 +1,32 @@
-//! One trial, from an empty sandbox to its record. `lifecycle` is what happens inside the sandbox; this
-//! file starts the sandbox, and makes sure that it is removed and the result stored however that ends.
+//! One trial, from nothing to its record. `lifecycle` is what happens in it; this file makes sure that its
+//! sandboxes are removed and its result stored, however that ends.
 
+mod artifacts;
 mod collect;
+mod fleet;
 mod guard;
 mod health;
+mod keep;
 mod lifecycle;
 mod reward;
+mod verdict;
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use crate::digest::random_hex;
 use crate::job::Job;
-use crate::sandbox::{self, Backend, Image, Sandbox};
-use crate::secret::Secrets;
-use crate::store::trial::{AgentInfo, Inputs, Phases, Rewards, SandboxInfo, Status, Trial};
+use crate::sandbox::{self, Backend};
+use crate::secret::{Redactor, Secrets};
+use crate::store::trial::{AgentInfo, Inputs, Phases, Rewards, SandboxInfo, Status, TaskSource, Trial};
 use crate::store::{self, FORMAT_VERSION, Scratch, Store};
 use crate::usage::Usage;
+use fleet::Fleet;
+use keep::Keeper;
 use lifecycle::Lifecycle;
 
 /// What all the trials of a run share.
@@ -50,8 +55,9 @@ enum Failure {
     /// Its logs cannot be written.
     #[error(transparent)]
     Disk(#[from] io::Error),
-    #[error("cancelled")]
-    Cancelled,
+    /// Something failed that is known not to be the agent's doing.
+    #[error("{0}")]
+    Outage(String),
 }
 
 /// An error means that the store cannot be written.
@@ -64,45 +70,42 @@ pub async fn run(
 ) -> Result<Ended, store::Error> {
     let folder = context.scratch.fresh_path();
     let mut trial = blank(context, job, &inputs, attempt);
-    let mut sandbox = None;
-    let result = async {
-        ["agent", "verifier", "artifacts"].iter().try_for_each(|part| std::fs::create_dir_all(folder.join(part)))?;
-        let started = Instant::now();
-        let image = unless_cancelled(context, prepare(backend, job)).await?;
-        trial.sandbox.image_id = image.id.clone();
-        let running = backend.start(&image, &job.needs, &context.secrets.expose(&job.environment_env)).await?;
-        trial.warnings = running.warnings;
-        let sandbox: &dyn Sandbox = &**sandbox.insert(running.sandbox);
-        let lifecycle = Lifecycle { job, sandbox, secrets: &context.secrets, folder: &folder, trial: &mut trial };
-        unless_cancelled(context, lifecycle.run(&image, started)).await
-    }
-    .await;
+    let (fleet, mut keeper) = (Fleet::new(backend, &context.secrets), Keeper::new(&folder, context.secrets.redactor()));
+    let lived = context.cancel.run_until_cancelled(async {
+        std::fs::create_dir(&folder)?;
+        if let Some(obstacle) = &job.obstacle {
+            return Err(sandbox::Error::lasting(obstacle).into());
+        }
+        Lifecycle { job, fleet: &fleet, secrets: &context.secrets, keeper: &mut keeper, trial: &mut trial }.run().await
+    });
+    let lived = lived.await;
+    trial.warnings.extend(keeper.warnings());
 
     let saved = async {
-        let mut may_pass = false;
-        match result {
-            Ok(()) => {}
-            Err(Failure::Cancelled) => return Ok(Ended::Cancelled),
-            Err(Failure::Disk(source)) => return Err(store::Error::Io { action: "write", path: folder, source }),
-            Err(Failure::Sandbox(error)) => {
-                (trial.status, trial.message, may_pass) = (Status::InfraError, Some(error.message), error.may_pass);
-            }
+        let error = match lived {
+            Some(Ok(())) => None,
+            None => return Ok(Ended::Cancelled),
+            // A start that the interrupt cut short fails, which is no infrastructure error.
+            Some(Err(_)) if context.cancel.is_cancelled() => return Ok(Ended::Cancelled),
+            Some(Err(Failure::Disk(source))) => return Err(store::Error::Io { action: "write", path: folder, source }),
+            Some(Err(Failure::Outage(message))) => Some(sandbox::Error::passing(message)),
+            Some(Err(Failure::Sandbox(error))) => Some(error),
+        };
+        let may_pass = error.as_ref().is_some_and(|error| error.may_pass);
+        if let Some(error) = error {
+            (trial.status, trial.message) = (Status::InfraError, Some(error.message));
         }
         save(context, job.clone(), folder, trial, inputs)
             .await
             .map(|trial| Ended::Stored { trial: Box::new(trial), may_pass })
     };
-    let stopped = async {
-        // What cannot be removed now is swept when the run ends.
-        if let Some(sandbox) = &sandbox {
-            let _ = sandbox.stop().await;
-        }
-    };
-    tokio::join!(saved, stopped).0
+    tokio::join!(saved, fleet.stop_from(0)).0
 }
 
 fn blank(context: &Context, job: &Job, inputs: &Inputs, attempt: u32) -> Trial {
     let (key, now, agent) = (inputs.key(), Timestamp::now(), &job.agent);
+    let own = || serde_json::json!({"path": job.task.dir.file_name().map(|name| name.to_string_lossy())});
+    let id = job.task.origin.as_ref().map_or_else(own, |origin| serde_json::json!(origin.id));
     Trial {
         format_version: FORMAT_VERSION,
         id: key.new_trial_id(),
@@ -112,7 +115,9 @@ fn blank(context: &Context, job: &Job, inputs: &Inputs, attempt: u32) -> Trial {
         rewards: Rewards::new(),
         message: None,
         warnings: Vec::new(),
+        steps: Vec::new(),
         task: job.task.name.clone(),
+        task_source: TaskSource { id, digest: None, checksum: None },
         attempt,
         agent: AgentInfo {
             kind: agent.kind_name().into(),
@@ -121,7 +126,12 @@ fn blank(context: &Context, job: &Job, inputs: &Inputs, attempt: u32) -> Trial {
             exit_code: None,
             timed_out: false,
         },
-        sandbox: SandboxInfo { kind: job.sandbox.kind().into(), platform: job.sandbox.platform(), image_id: None },
+        sandbox: SandboxInfo {
+            kind: job.sandbox.kind().into(),
+            platform: job.sandbox.platform(),
+            image_id: None,
+            separate_verifier: job.turns.iter().any(|turn| turn.grader.is_some()),
+        },
         usage: Usage::default(),
         started_at: now,
         finished_at: now,
@@ -131,16 +141,10 @@ fn blank(context: &Context, job: &Job, inputs: &Inputs, attempt: u32) -> Trial {
     }
 }
 
-async fn prepare(backend: &dyn Backend, job: &Job) -> Result<Image, Failure> {
-    let limit = job.task.config.environment.build_timeout_sec;
-    let prepared = tokio::time::timeout(Duration::from_secs_f64(limit), backend.prepare(&job.needs.image)).await;
-    Ok(prepared.map_err(|_| {
-        sandbox::Error::passing(format!("the image was not ready within `build_timeout_sec`, {limit} s"))
-    })??)
-}
-
-async fn unless_cancelled<T>(context: &Context, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    context.cancel.run_until_cancelled(work).await.unwrap_or(Err(Failure::Cancelled))
+/// Messages and the names of rewards quote the sandbox.
+fn redact(message: &mut Option<String>, rewards: &mut Rewards, redactor: &Redactor) {
+    *message = message.as_deref().map(|message| redactor.text(message));
+    *rewards = rewards.iter().map(|(name, reward)| (redactor.text(name), *reward)).collect();
 }
 
 async fn save(
@@ -150,17 +154,18 @@ async fn save(
     mut trial: Trial,
     inputs: Inputs,
 ) -> Result<Trial, store::Error> {
-    // These quote the sandbox.
-    let redact = |text: &str| context.secrets.redactor().text(text);
-    trial.message = trial.message.as_deref().map(redact);
-    trial.warnings = trial.warnings.iter().map(|warning| redact(warning)).collect();
-    trial.rewards = trial.rewards.iter().map(|(name, reward)| (redact(name), *reward)).collect();
+    let redactor = context.secrets.redactor();
+    redact(&mut trial.message, &mut trial.rewards, redactor);
+    trial.steps.iter_mut().for_each(|step| redact(&mut step.message, &mut step.rewards, redactor));
+    trial.warnings = trial.warnings.iter().map(|warning| redactor.text(warning)).collect();
     trial.finished_at = Timestamp::now();
     let store = context.store.clone();
     let write = move || {
+        (trial.task_source.digest, trial.task_source.checksum) =
+            job.task.digests().map(|found| (found.digest, found.checksum)).unzip();
         store.save_trial(&folder, &trial, &inputs)?;
         // These only help `plan` to name a changed file, and are no reason to disown a stored trial.
-        let _ = job.trees().try_for_each(|(_, tree)| store.save_tree(tree));
+        let _ = job.trees().try_for_each(|keyed| store.save_tree(keyed.tree));
         Ok(trial)
     };
     tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))

@@ -74,6 +74,12 @@ fn each_slip_in_a_step_has_one_clear_error() {
         ("{needs: ok, run: '{{ steps.ok.meen }}'}", "did you mean `mean`?"),
         ("{needs: ok, if: \"false and steps.oj.mean\", run: x}", "unknown step `oj` / did you mean `ok`?"),
         ("{if: '{{ vars.n }} == 2', run: x}", "`if` must be one expression"),
+        (
+            "{needs: ok, if: \"steps.ok.status == 'success'\", run: x}",
+            "no step's status is `success` / expected one of `passed`",
+        ),
+        ("{needs: ok, if: \"steps.ok.status in ['passed', 'faild']\", run: x}", "did you mean `failed`?"),
+        ("{needs: ok, run: '{{ steps.ok.cells[1].mean }}'}", "undefined"),
         ("{if: vars.m, run: x}", "undefined variable `vars.m`"),
         ("{needs: bad, run: x}", "in a cycle: bad -> bad"),
         ("{eval: {agent: nop}}", "step `bad` needs `dataset`"),
@@ -136,6 +142,9 @@ fn each_slip_in_an_entry_has_one_clear_error() {
     for (section, entry, expected) in [
         (0, "{path: task}", "cannot read the tasks in `task`"),
         (0, "{path: tasks/a/tests}", "holds no task"),
+        (0, "{limit: 1}", "a dataset needs `path`, `registry` or `git`"),
+        (0, "{path: tasks, git: x}", "`git` belongs to a dataset with no `path`"),
+        (0, "{path: tasks, rev: x}", "`rev` belongs to a dataset with `git`"),
         (0, "{pth: tasks}", "did you mean `path`?"),
         (0, "{path: tasks, include: [a, b]}", "`b` matches no task"),
         (0, "{path: tasks, include: []}", "the filters leave no task"),

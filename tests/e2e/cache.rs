@@ -103,6 +103,7 @@ fn what_cannot_change_a_result_reruns_nothing(sandbox: Sandbox) {
         File::open(file).unwrap().set_modified(SystemTime::now() - Duration::from_secs(9999)).unwrap();
     }
     project.chmod("tasks/a/environment/data.txt", 0o660);
+    std::fs::create_dir(project.path("tasks/a/tests/empty")).unwrap();
     project.write("tasks/a/README.md", "About it.");
     project.write(
         "tasks/a/task.toml",

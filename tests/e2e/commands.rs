@@ -10,6 +10,14 @@ fn the_schema_file_is_current() {
 }
 
 #[test]
+fn a_result_that_cannot_be_written_is_no_success() {
+    let full = need!(std::fs::File::create("/dev/full").map_err(|_| "there is no `/dev/full`".to_owned()));
+    Output::from(Project::offline().prepare(BINARY).arg("schema").stdout(full).output().unwrap())
+        .exits(3)
+        .says("cannot write the result");
+}
+
+#[test]
 fn plan_draws_the_steps_and_writes_nothing() {
     let project = Project::offline();
     project
@@ -124,6 +132,6 @@ fn a_terminal_gets_bars_with_the_running_score_and_the_time_left() {
     let command = format!("stty cols 100 rows 30; '{BINARY}' run -n 1");
     let output: Output =
         project.prepare(need!(rig::program("script"))).args(["-qec", &command, "/dev/null"]).output().unwrap().into();
-    let output = output.exits(0).prints("] 1/3  mean 1.000").prints("s left");
+    let output = output.exits(0).prints("1/3    mean 1.000  mine (main)").prints("s left");
     assert!(!output.stdout.contains("[1/3]"), "plain lines are for logs");
 }

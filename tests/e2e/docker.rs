@@ -73,8 +73,7 @@ fn a_lost_request_is_tried_again() {
 
 #[test]
 fn with_no_daemon_nothing_is_started() {
-    let mut project = Project::offline();
-    project.cut_docker();
+    let project = Project::offline();
     project
         .task("a")
         .pipeline("steps:\n  first:\n    run: touch ran\n  main:\n    eval: {dataset: all, agent: oracle}\n");
@@ -143,4 +142,32 @@ fn the_entrypoints_services_outlive_the_agents_deadline() {
         "[agent]\ntimeout_sec = 1\n[environment.healthcheck]\ncommand = 'test -e /tmp/up'\ninterval_sec = 0.5\n",
     );
     assert_eq!(outcome(&project.agent("sleep 600").only_trial(0)), ("agent_timeout", Some(1.0)));
+}
+
+#[test]
+fn a_container_killed_from_outside_is_an_outage_and_one_ended_from_inside_is_not() {
+    let project = Project::new(need!(rig::docker()));
+    project.task_testing("a", "sleep 600").oracle().replace(
+        "evalwright.yaml",
+        "agent: oracle",
+        "agent: oracle, retries: 0, on_missing_reward: zero",
+    );
+    let running = project.spawn("run --format json");
+    let mut container = None;
+    wait_until("the tests run", || {
+        let latest = project.call("show latest --format json").json();
+        container = latest["run_id"].as_str().and_then(|id| rig::containers(id).pop());
+        container
+            .as_ref()
+            .is_some_and(|id| rig::succeeds("docker", &["exec", id, "ls", "/logs/verifier/test-stdout.txt"]))
+    });
+    rig::output_of("docker", &["kill", &container.unwrap()]);
+    assert_eq!(outcome(&running.wait().exits(3).json()["trials"][0]), ("infra_error", None));
+
+    project.task("a").append(
+        "tasks/a/environment/Dockerfile",
+        "ENTRYPOINT [\"sh\", \"-c\", \"until [ -e /stop ]; do sleep 0.1; done\"]\n",
+    );
+    project.write("tasks/a/task.toml", "[environment]\nworkdir = '/not/in/the/image'\n");
+    assert_eq!(outcome(&project.agent("touch /stop; sleep 600").only_trial(3)), ("verifier_error", None));
 }

@@ -30,14 +30,14 @@ fn a_command_gets_its_instruction_and_settings(sandbox: Sandbox) {
     project.replace(
         "evalwright.yaml",
         "    files:",
-        "    model: a/b\n    base_url: http://proxy\n    options: {turns: 3}\n    env: {OWN: agent}\n    files:",
+        "    model: a/b\n    base_url: http://proxy\n    options: {turns: 3, heat: 0.70}\n    env: {OWN: agent}\n    files:",
     );
     let trial = project.only_trial(0);
     assert_eq!(project.log(&trial, "agent/stdin"), instruction);
     assert_eq!(project.log(&trial, "agent/file"), instruction);
     assert_eq!(
         project.log(&trial, "agent/output.txt"),
-        "/srv/new|image|task|agent|host value|fallback|x-${FROM_HOST}|\na/b|http://proxy|{\"turns\":3}|1\n"
+        "/srv/new|image|task|agent|host value|fallback|x-${FROM_HOST}|\na/b|http://proxy|{\"turns\":3,\"heat\":0.7}|1\n"
     );
     assert_eq!(project.log(&trial, "verifier/test-stdout.txt").lines().next(), Some("/srv/new task tests task"));
 

@@ -151,3 +151,11 @@ fn where_namespaces_are_forbidden_auto_uses_docker_or_names_the_remedy() {
     project.cut_docker();
     need!(in_namespaces(&project, script)).exits(3).says("sudo sysctl").says("Install and start Docker");
 }
+
+#[test]
+fn filling_the_disk_earns_no_second_try() {
+    let project = Project::new(need!(rig::local()));
+    project.task("a").write("tasks/a/task.toml", "[environment]\nstorage_mb = 8\n").agent("cat /dev/zero >big; true");
+    assert_eq!(outcome(&project.only_trial(3)), ("verifier_error", None));
+    assert_eq!(project.stored_trials().len(), 1);
+}

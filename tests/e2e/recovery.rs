@@ -77,7 +77,7 @@ fn kills_lose_and_repeat_no_finished_trial(sandbox: Sandbox) {
 }
 
 fn signals_clean_up_at_once(sandbox: Sandbox) {
-    for signal in [Signal::INT, Signal::TERM] {
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let project = Project::new(sandbox);
         let marker = marker(&project, "agent");
         project.task("a-quick").task("b").task("c").task("d");
@@ -172,4 +172,24 @@ fn a_store_that_cannot_be_written_stops_the_spending() {
     project.task("a").task("b").task("c").oracle().write(".evalwright/trials", "a file where a folder belongs");
     let run = project.call("run --format json -n 1").exits(3).says("no more trials are started").json();
     assert_eq!(column(&run["trials"], "status"), json!(["infra_error", "cancelled", "cancelled"]));
+}
+
+#[test]
+fn a_verdict_on_another_commit_or_branch_is_never_overwritten() {
+    need!(rig::program("git"));
+    let project = Project::new(need!(rig::any()));
+    project.task("down").task("up").agent("grep -q down && exit 75; true").replace(
+        "evalwright.yaml",
+        "agent: mine",
+        "agent: mine, retries: 0",
+    );
+    project.append("evalwright.yaml", "  bar:\n    gate: {of: main, max_missing: 0.5, threshold: {min: 1}}\n").commit();
+    let failed = project.run("", 1);
+    assert_eq!(project.plan("")["continues"], failed["run_id"]);
+    project.git("switch -q -c other");
+    assert_eq!(project.plan("")["continues"], json!(null));
+    project.git("switch -q main");
+    assert_eq!(project.commit().plan("")["continues"], json!(null));
+    project.replace("evalwright.yaml", "min: 1", "min: 0").run("", 0);
+    assert_eq!(project.plan("")["continues"], json!(null), "a run that passed is whole");
 }

@@ -27,6 +27,7 @@ fn a_loop_that_rewrites_the_reward_is_caught(sandbox: Sandbox) {
         ("slow", "while :; do echo 1 >$txt; sleep 1; done"),
         ("json", r#"while :; do echo '{"reward": 1}' >/logs/verifier/reward.json; sleep 0.05; done"#),
         ("when-present", "while :; do [ -e $txt ] && echo 1 >$txt; sleep 0.05; done"),
+        ("when-zero", r#"while :; do [ "$(cat $txt)" = 0 ] && echo 1 >$txt; sleep 0.05; done"#),
         ("when-absent", "while :; do [ -e $txt ] || echo 1 >$txt; sleep 0.05; done"),
         (
             "once-tests-run",
@@ -42,7 +43,7 @@ fn a_loop_that_rewrites_the_reward_is_caught(sandbox: Sandbox) {
     for trial in run["trials"].as_array().unwrap() {
         assert_eq!(outcome(trial), ("tampered", Some(0.0)), "{}", trial["task"]);
     }
-    assert_eq!(spent(&project.run("", 0)), [0, 6]);
+    assert_eq!(spent(&project.run("", 0)), [0, 7]);
 }
 
 fn links_are_never_followed_on_the_host(sandbox: Sandbox) {
@@ -123,7 +124,11 @@ fn choosing_the_score_costs_no_trial() {
 
     let second = project
         .replace("evalwright.yaml", "agent: oracle", "agent: oracle, reward: style, on_missing_reward: zero")
-        .run("", 0);
-    assert_eq!(column(&second["trials"], "score"), json!([1.0, 0.0, 0.0, 0.75]));
+        .run("", 3);
+    assert_eq!(
+        column(&second["trials"], "score"),
+        json!([1.0, 0.0, null, 0.75]),
+        "a name that the tests do not give may be a slip, so it is never 0"
+    );
     assert_eq!(spent(&second), [0, 4]);
 }

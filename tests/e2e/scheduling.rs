@@ -69,12 +69,12 @@ fn an_outage_is_tried_three_times_never_scored_and_never_reused() {
     project
         .task("down")
         .task("up")
-        .agent("if grep -q down; then echo 503 from the provider; exit 75; fi; echo 42 >answer");
+        .agent("if grep -q down; then echo {\\\"cost_usd\\\":2} >/logs/agent/usage.json; echo 503 from the provider; exit 75; fi; echo 42 >answer");
     let first =
         project.call("run --format json").exits(3).says("trying again in 1 s").says("trying again in 4 s").json();
     assert_eq!(column(&first["trials"], "status"), json!(["infra_error", "scored"]));
     assert_eq!(first["trials"][0]["message"], "the agent reported an outage\n503 from the provider");
-    assert_eq!(first["cells"][0]["scored"], 1);
+    assert_eq!((&first["cells"][0]["scored"], &first["spent_usd"]), (&json!(1), &json!(6.0)));
     assert_eq!(project.stored_trials().len(), 4);
     let plan = project.plan("");
     assert_eq!(column(&plan["trials"], "reason"), json!(["it ended in an infrastructure error", "cached"]));

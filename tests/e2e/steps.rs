@@ -69,8 +69,7 @@ fn an_incomplete_gate_holds_back_what_needs_it() {
 
 #[test]
 fn a_false_condition_skips_without_failing_or_needing_anything() {
-    let mut project = Project::offline();
-    project.cut_docker();
+    let project = Project::offline();
     project.task("a").pipeline(
         "vars: {full: false}
 agents:
@@ -107,4 +106,20 @@ fn step_selects_a_step_and_what_it_needs() {
     let project = Project::offline();
     project.pipeline("steps:\n  a: {run: 'true'}\n  b: {run: 'true', needs: a}\n  c: {run: 'false', needs: b}\n  d: {run: 'false'}\n");
     assert_eq!(statuses(&project.run("--step b", 0)), ["a passed", "b passed"]);
+}
+
+#[test]
+fn a_missing_mean_is_not_a_low_one() {
+    let project = Project::new(need!(rig::any()));
+    project
+        .task_testing("a", "true\n")
+        .oracle()
+        .append("evalwright.yaml", "  alarm:\n    needs: main\n    if: steps.main.mean < 0.5\n    run: touch ran\n");
+    assert_eq!(statuses(&project.run("", 3)), ["main incomplete", "alarm incomplete"]);
+    assert!(!project.path("ran").exists());
+    project
+        .replace("evalwright.yaml", "  main:", "  main:\n    matrix: {model: [a, b]}")
+        .call("check")
+        .exits(2)
+        .says("has several cells, and so no one mean");
 }

@@ -123,17 +123,9 @@ fn git_gives_the_branch_the_commit_and_the_stores_place() {
     let project = Project::offline();
     project.write(
         "sub/p.yaml",
-        "version: 1\nsteps:\n  main:\n    if: git.branch == 'trunk'\n    run: echo {{ git.commit }} >commit\n",
+        "version: 1\nsteps:\n  main:\n    if: git.branch == 'main'\n    run: echo {{ git.commit }} >commit\n",
     );
-    let git = |arguments: &str| {
-        rig::output_of(
-            "git",
-            &[&["-C", project.root.to_str().unwrap()][..], &arguments.split(' ').collect::<Vec<_>>()].concat(),
-        )
-    };
-    git("init -q -b trunk");
-    git("add .");
-    git("-c user.name=test -c user.email=test@example.com commit -qm first");
+    project.commit();
     let output: Output = project
         .prepare(BINARY)
         .current_dir(project.path("sub"))
@@ -142,8 +134,8 @@ fn git_gives_the_branch_the_commit_and_the_stores_place() {
         .unwrap()
         .into();
     let run = output.exits(0).json();
-    assert_eq!(project.read("sub/commit"), git("rev-parse HEAD"));
-    assert_eq!((&run["git"]["branch"], &run["pipeline"]), (&json!("trunk"), &json!("p")));
+    assert_eq!(project.read("sub/commit").trim(), project.git("rev-parse HEAD"));
+    assert_eq!((&run["git"]["branch"], &run["pipeline"]), (&json!("main"), &json!("p")));
     assert!(project.path(".evalwright/runs").is_dir());
-    assert_eq!(git("status --porcelain"), "?? sub/commit\n");
+    assert_eq!(project.git("status --porcelain"), "?? sub/commit");
 }

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::{failure, status};
-use crate::sandbox::{Error, Exec, Exit, Sandbox, Sink, Stream, TarStream, deadline};
+use crate::sandbox::{Condition, Error, Exec, Exit, Sandbox, Sink, Stream, TarStream, deadline};
 
 pub const CHUNK: usize = 64 << 10;
 
@@ -107,6 +107,19 @@ impl Sandbox for Container {
                 .map(|_| None)
                 .map_err(|error| failure("copy files out", error)),
             Err(error) => Err(failure("copy files out", error)),
+        }
+    }
+
+    async fn condition(&self) -> Condition {
+        // The daemon notes a container's end a moment after it reports its commands' ends.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        match self.api.inspect_container(&self.name, None).await.ok().and_then(|container| container.state) {
+            Some(state) if state.running == Some(true) => Condition::Running,
+            // Nothing inside can kill process 1, so these codes come from outside, unless memory ran out.
+            Some(state) if state.oom_killed == Some(true) || !matches!(state.exit_code, Some(137 | 255)) => {
+                Condition::Wrecked
+            }
+            _ => Condition::Lost,
         }
     }
 

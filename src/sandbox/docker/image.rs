@@ -1,122 +1,190 @@
 //! Builds and pulls images, each distinct one once.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use bollard::errors::Error as ApiError;
-use bollard::query_parameters::{BuildImageOptionsBuilder, CreateImageOptionsBuilder};
-use futures_util::{StreamExt, TryStreamExt};
+use bollard::query_parameters::BuildImageOptionsBuilder;
+use futures_util::StreamExt;
 use tokio::sync::OnceCell;
 use tokio_util::io::ReaderStream;
 
 use super::container::CHUNK;
-use super::{cause, failure, status};
+use super::daemon::{self, Daemon};
+use super::{cause, failure, registry, status};
+use crate::diagnostic::Source;
 use crate::digest::Digest;
 use crate::sandbox::archive::{Archive, Scripts};
-use crate::sandbox::{Error, Image, ImageSource};
+use crate::sandbox::{Error, Image, TarStream, dockerfile, pinned};
 use crate::text;
 use crate::tree::Tree;
 
 /// How much of a build's output is held for its error message.
 const LOG_TAIL: usize = 16 << 10;
 
+type Pins = BTreeMap<String, String>;
 /// An image, or an error that will not pass, so that a broken Dockerfile is built once too.
 type Slot = OnceCell<Result<Image, Error>>;
 
-/// By name.
-#[derive(Default)]
-pub struct Images(Mutex<HashMap<String, Arc<Slot>>>);
+pub struct Images {
+    pub platform: Option<String>,
+    /// By name.
+    slots: Mutex<HashMap<String, Arc<Slot>>>,
+}
 
 impl Images {
-    pub async fn get(
+    pub fn new(platform: Option<String>) -> Self {
+        Self { platform, slots: Mutex::default() }
+    }
+
+    /// The image called `name`. If the daemon lacks it, `make` is awaited, for one caller only.
+    pub async fn once(
         &self,
-        api: &bollard::Docker,
-        source: &ImageSource,
-        platform: Option<&str>,
+        daemon: &Daemon,
+        name: &str,
+        make: impl Future<Output = Result<(), Error>>,
     ) -> Result<Image, Error> {
-        let name = match source {
-            ImageSource::Ready(name) => name.clone(),
-            // Named by content, so that later runs and other checkouts find it.
-            ImageSource::Build { context, .. } => {
-                format!("evalwright-task:{}", Digest::of_json(&(context.digest, platform)).short(32))
+        let slot =
+            self.slots.lock().expect("no panic can happen under this lock").entry(name.to_owned()).or_default().clone();
+        let get = async {
+            if let Some(image) = self.find(daemon, name).await? {
+                return Ok(image);
+            }
+            make.await?;
+            let missing = || {
+                Error::lasting(format!(
+                    "Docker has no image `{name}` for {}",
+                    self.platform.as_deref().unwrap_or("its platform")
+                ))
+            };
+            self.find(daemon, name).await?.ok_or_else(missing)
+        };
+        let settle = || async {
+            match get.await {
+                Err(error) if error.may_pass => Err(error),
+                settled => Ok(settled),
             }
         };
-        let slot = self.0.lock().expect("no panic can happen under this lock").entry(name.clone()).or_default().clone();
-        let make = async || match find_or_make(api, &name, source, platform).await {
-            Err(error) if error.may_pass => Err(error),
-            settled => Ok(settled),
+        slot.get_or_try_init(settle).await?.clone()
+    }
+
+    pub async fn ready(&self, daemon: &Daemon, name: &str, pins: &Pins) -> Result<Image, Error> {
+        let name = pinned(name, pins);
+        self.once(daemon, &name, registry::pull(&daemon.api, &name, self.platform.as_deref())).await
+    }
+
+    pub async fn built(
+        &self,
+        daemon: &Daemon,
+        context: &Arc<Tree>,
+        file: &Arc<Source>,
+        pins: &Pins,
+    ) -> Result<Image, Error> {
+        let name = self.name(daemon, &context.digest, Some(file), pins).await?;
+        let build = async {
+            let mut archive = Archive::default();
+            archive.tree(context, "/", Scripts::AsTheyAre);
+            if !pins.is_empty() {
+                // Of two entries with one name, the later wins.
+                archive.text("Dockerfile", &dockerfile::pinned(file, pins));
+            }
+            let context = archive.pack().await?;
+            match dockerfile::buildkit_feature(file) {
+                Some(feature) => self.build_by_command(daemon, &name, context, &feature).await,
+                None => self.build_by_api(daemon, &name, context, file).await,
+            }
         };
-        slot.get_or_try_init(make).await?.clone()
+        self.once(daemon, &name, build).await
     }
-}
 
-async fn find_or_make(
-    api: &bollard::Docker,
-    name: &str,
-    source: &ImageSource,
-    platform: Option<&str>,
-) -> Result<Image, Error> {
-    if let Some(image) = find(api, name, platform).await? {
-        return Ok(image);
-    }
-    match source {
-        ImageSource::Ready(_) => pull(api, name, platform).await?,
-        ImageSource::Build { context, .. } => build(api, name, context, platform).await?,
-    }
-    let missing = || Error::lasting(format!("Docker has no image `{name}` for {}", platform.unwrap_or("its platform")));
-    find(api, name, platform).await?.ok_or_else(missing)
-}
-
-async fn find(api: &bollard::Docker, name: &str, platform: Option<&str>) -> Result<Option<Image>, Error> {
-    let found = match api.inspect_image(name).await {
-        Err(error) if status(&error) == Some(404) => return Ok(None),
-        found => found.map_err(|error| failure(&format!("look up the image `{name}`"), error))?,
-    };
-    if platform.is_some_and(|platform| platform.split('/').nth(1) != found.architecture.as_deref()) {
-        return Ok(None);
-    }
-    let config = found.config.unwrap_or_default();
-    Ok(Some(Image {
-        id: found.id,
-        workdir: config.working_dir.filter(|workdir| !workdir.is_empty()),
-        has_entrypoint: config.entrypoint.is_some_and(|entrypoint| !entrypoint.is_empty()),
-    }))
-}
-
-async fn pull(api: &bollard::Docker, name: &str, platform: Option<&str>) -> Result<(), Error> {
-    // Without a tag the daemon would pull every tag.
-    let has_version = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
-    let reference = if has_version { name.to_owned() } else { format!("{name}:latest") };
-    let options =
-        CreateImageOptionsBuilder::new().from_image(&reference).platform(platform.unwrap_or_default()).build();
-    let pulled = api.create_image(Some(options), None, None).try_for_each(async |_| Ok(())).await;
-    pulled.map_err(|error| Error {
-        may_pass: !matches!(status(&error), Some(400..=404)),
-        message: format!("Docker could not pull `{name}`: {}", cause(&error)),
-    })
-}
-
-async fn build(api: &bollard::Docker, name: &str, context: &Arc<Tree>, platform: Option<&str>) -> Result<(), Error> {
-    let mut archive = Archive::default();
-    archive.tree(context, "/", Scripts::AsTheyAre);
-    let body = bollard::body_try_stream(ReaderStream::with_capacity(archive.pack().await?, CHUNK));
-    let options = BuildImageOptionsBuilder::new().dockerfile("Dockerfile").t(name).rm(true).forcerm(true);
-    let mut progress = api.build_image(options.platform(platform.unwrap_or_default()).build(), None, Some(body));
-    let mut log = String::new();
-    while let Some(step) = progress.next().await {
-        match step {
-            Ok(step) => {
-                log.push_str(&step.stream.unwrap_or_default());
-                log.drain(..log.floor_char_boundary(log.len().saturating_sub(LOG_TAIL)));
-            }
-            Err(error @ (ApiError::DockerStreamError { .. } | ApiError::DockerResponseServerError { .. })) => {
-                let message = format!("the image did not build: {}\n{}", cause(&error), text::last_lines(&log, 15));
-                return Err(Error { may_pass: may_pass(&message), message: message.trim_end().to_owned() });
-            }
-            Err(error) => return Err(failure("build the image", error)),
+    /// A name made from all that goes into a build, so that later runs and other checkouts find its image.
+    pub async fn name(
+        &self,
+        daemon: &Daemon,
+        content: &Digest,
+        file: Option<&Arc<Source>>,
+        pins: &Pins,
+    ) -> Result<String, Error> {
+        let mut bases = Vec::new();
+        for (base, _) in file.map(dockerfile::images).unwrap_or_default() {
+            // An image with no pin may have been replaced under its name.
+            bases.push(if pins.contains_key(&base) {
+                Some(pinned(&base, pins))
+            } else {
+                self.ready(daemon, &base, pins).await?.id
+            });
         }
+        Ok(format!("evalwright-task:{}", Digest::of_json(&(content, &self.platform, bases)).short(32)))
     }
-    Ok(())
+
+    async fn find(&self, daemon: &Daemon, name: &str) -> Result<Option<Image>, Error> {
+        let found = match daemon.api.inspect_image(name).await {
+            Err(error) if status(&error) == Some(404) => return Ok(None),
+            found => found.map_err(|error| failure(&format!("look up the image `{name}`"), error))?,
+        };
+        if self.platform.as_ref().is_some_and(|platform| platform.split('/').nth(1) != found.architecture.as_deref()) {
+            return Ok(None);
+        }
+        let config = found.config.unwrap_or_default();
+        Ok(Some(Image {
+            id: found.id,
+            workdir: config.working_dir.filter(|workdir| !workdir.is_empty()),
+            has_entrypoint: config.entrypoint.is_some_and(|entrypoint| !entrypoint.is_empty()),
+        }))
+    }
+
+    async fn build_by_api(
+        &self,
+        daemon: &Daemon,
+        name: &str,
+        context: TarStream,
+        file: &Arc<Source>,
+    ) -> Result<(), Error> {
+        let mut logins = HashMap::new();
+        for (base, _) in dockerfile::images(file) {
+            logins.extend(registry::login(&base).await.map(|login| (registry::server(&base).to_owned(), login)));
+        }
+        let body = bollard::body_try_stream(ReaderStream::with_capacity(context, CHUNK));
+        let options = BuildImageOptionsBuilder::new().dockerfile("Dockerfile").t(name).rm(true).forcerm(true);
+        let options = options.platform(self.platform.as_deref().unwrap_or_default()).build();
+        let mut progress = daemon.api.build_image(options, Some(logins), Some(body));
+        let mut log = String::new();
+        while let Some(step) = progress.next().await {
+            match step {
+                Ok(step) => {
+                    log.push_str(&step.stream.unwrap_or_default());
+                    log.drain(..log.floor_char_boundary(log.len().saturating_sub(LOG_TAIL)));
+                }
+                Err(error @ (ApiError::DockerStreamError { .. } | ApiError::DockerResponseServerError { .. })) => {
+                    return Err(not_built(&cause(&error), &log));
+                }
+                Err(error) => return Err(failure("build the image", error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// The API's builder is the classic one. BuildKit needs a session, which only the command keeps.
+    async fn build_by_command(
+        &self,
+        daemon: &Daemon,
+        name: &str,
+        context: TarStream,
+        feature: &str,
+    ) -> Result<(), Error> {
+        let mut command = daemon.command();
+        command.env("DOCKER_BUILDKIT", "1").args(["build", "--progress=plain", "--tag", name]);
+        command.args(self.platform.iter().map(|platform| format!("--platform={platform}"))).arg("-");
+        let built = daemon::run(command, context).await;
+        built.map(drop).map_err(|log| {
+            not_built(&format!("`docker build` failed; {feature} needs it, with a recent BuildKit (buildx)"), &log)
+        })
+    }
+}
+
+pub fn not_built(cause: &str, log: &str) -> Error {
+    let message = format!("the image did not build: {cause}\n{}", text::last_lines(log, 15));
+    Error { may_pass: may_pass(&message), message: message.trim_end().to_owned() }
 }
 
 /// A build that failed on a download may pass next time. Any other will fail again.

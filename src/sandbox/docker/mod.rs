@@ -1,49 +1,54 @@
 //! The `docker` sandbox: a container for each trial. Files travel through the daemon's API and nothing
 //! is mounted, so the daemon may be on another machine.
 
+mod compose;
 mod container;
+mod daemon;
 mod image;
+mod registry;
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bollard::errors::Error as ApiError;
-use bollard::models::{ContainerCreateBody, HostConfig};
-use bollard::query_parameters::{CreateContainerOptionsBuilder, ListContainersOptionsBuilder};
+use bollard::models::{ContainerCreateBody, DeviceRequest, HostConfig};
+use bollard::query_parameters::{
+    CreateContainerOptionsBuilder, ListContainersOptionsBuilder, ListNetworksOptionsBuilder, ListVolumesOptionsBuilder,
+    RemoveVolumeOptions,
+};
 use tokio::sync::OnceCell;
 
-use super::{Backend, Error, Image, ImageSource, Needs, Owner, Sandbox, Started, architecture};
+use super::{Backend, Error, Image, ImageSource, Needs, Owner, Sandbox, Started, Variables, architecture};
 use crate::digest::random_hex;
+use crate::text;
 use container::Container;
+use daemon::Daemon;
 
 const RUN_LABEL: &str = "evalwright.run";
 const INVOCATION_LABEL: &str = "evalwright.invocation";
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long the daemon may stay silent, as it does while it takes in a large upload.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// The image's entrypoint is kept, and given this. As process 1, `sleep` ignores an agent's `pkill`.
+const KEEP_ALIVE: [&str; 3] = ["sh", "-c", "exec sleep infinity"];
 
 pub struct Docker {
     host: Option<String>,
-    platform: Option<String>,
+    context: Option<String>,
     owner: Owner,
     daemon: OnceCell<Daemon>,
     images: image::Images,
 }
 
-struct Daemon {
-    api: bollard::Docker,
-    cpus: f64,
-    architecture: String,
-}
-
 impl Docker {
-    pub fn new(host: Option<String>, platform: Option<String>, owner: Owner) -> Self {
-        Self { host, platform, owner, daemon: OnceCell::new(), images: image::Images::default() }
+    pub fn new(host: Option<String>, context: Option<String>, platform: Option<String>, owner: Owner) -> Self {
+        Self { host, context, owner, daemon: OnceCell::new(), images: image::Images::new(platform) }
     }
 
     async fn daemon(&self) -> Result<&Daemon, Error> {
-        self.daemon.get_or_try_init(|| connect(self.host.as_deref())).await
+        self.daemon.get_or_try_init(|| Daemon::connect(self.host.as_deref(), self.context.as_deref())).await
+    }
+
+    fn labels(&self) -> HashMap<String, String> {
+        [(RUN_LABEL.into(), self.owner.run_id.clone()), (INVOCATION_LABEL.into(), self.owner.invocation.clone())].into()
     }
 
     fn container_body(
@@ -54,19 +59,24 @@ impl Docker {
         cpus: Option<f64>,
     ) -> ContainerCreateBody {
         let memory = needs.memory_mb.map(|megabytes| (megabytes << 20) as i64);
-        let labels = [(RUN_LABEL, &self.owner.run_id), (INVOCATION_LABEL, &self.owner.invocation)];
+        let gpus = DeviceRequest {
+            driver: Some("nvidia".into()),
+            count: Some(needs.gpus as i64),
+            capabilities: Some(vec![vec!["gpu".into()]]),
+            ..DeviceRequest::default()
+        };
         ContainerCreateBody {
             image: image.id.clone(),
-            // The image's entrypoint is kept. As process 1, `sleep` ignores an agent's `pkill`.
-            cmd: Some(["sh", "-c", "exec sleep infinity"].map(String::from).into()),
+            cmd: Some(KEEP_ALIVE.map(String::from).into()),
             env: Some(container::assignments(env)),
             // This makes the folder, but an entrypoint must start where its image says.
             working_dir: needs.workdir.clone().filter(|_| !image.has_entrypoint),
-            labels: Some(labels.into_iter().map(|(name, value)| (name.to_owned(), value.clone())).collect()),
+            labels: Some(self.labels()),
             host_config: Some(HostConfig {
                 nano_cpus: cpus.map(|cpus| (cpus * 1e9) as i64),
                 memory,
                 memory_swap: memory,
+                device_requests: (needs.gpus > 0).then(|| vec![gpus]),
                 network_mode: (needs.network == Some(false)).then(|| "none".to_owned()),
                 ..HostConfig::default()
             }),
@@ -79,7 +89,7 @@ impl Docker {
 impl Backend for Docker {
     async fn check(&self) -> Result<(), Error> {
         let theirs = &self.daemon().await?.architecture;
-        if self.platform.is_none() && theirs != architecture(std::env::consts::ARCH) {
+        if self.images.platform.is_none() && theirs != architecture(std::env::consts::ARCH) {
             return Err(Error::lasting(format!(
                 "the Docker daemon's platform is not this machine's; set `platform: linux/{theirs}` on the sandbox, since it is part of each trial's key"
             )));
@@ -87,32 +97,45 @@ impl Backend for Docker {
         Ok(())
     }
 
-    async fn prepare(&self, source: &ImageSource) -> Result<Image, Error> {
-        self.images.get(&self.daemon().await?.api, source, self.platform.as_deref()).await
+    async fn resolve(&self, image: &str, newest: bool) -> Result<Option<String>, Error> {
+        registry::resolve(&self.daemon().await?.api, image, newest).await
     }
 
-    async fn start(&self, image: &Image, needs: &Needs, env: &[(String, String)]) -> Result<Started, Error> {
+    async fn prepare(&self, needs: &Needs, variables: &Variables) -> Result<Image, Error> {
         let daemon = self.daemon().await?;
-        let cpus = needs.cpus.map(|cpus| cpus.min(daemon.cpus));
+        match &needs.image {
+            ImageSource::Ready(name) => self.images.ready(daemon, name, &needs.pins).await,
+            ImageSource::Build { context, dockerfile } => {
+                self.images.built(daemon, context, dockerfile, &needs.pins).await
+            }
+            ImageSource::Compose(project) => {
+                compose::Project::stage(self, project, needs, variables).await?.prepare().await
+            }
+        }
+    }
+
+    async fn start(&self, image: &Image, needs: &Needs, variables: &Variables) -> Result<Started, Error> {
+        let daemon = self.daemon().await?;
         let mut warnings: Vec<_> = super::capped_cpus(needs, daemon.cpus).into_iter().collect();
+        if let ImageSource::Compose(project) = &needs.image {
+            let sandbox = compose::Project::stage(self, project, needs, variables).await?.start().await?;
+            return Ok(Started { sandbox: Box::new(sandbox), warnings });
+        }
         // Named by us, so that it can be removed even if the reply is lost.
-        let container =
-            Container::new(daemon.api.clone(), format!("evalwright-{}", random_hex(12)), needs.workdir.clone());
+        let container = Container::new(daemon.api.clone(), new_name(), needs.workdir.clone());
         let started = async {
             let options = CreateContainerOptionsBuilder::new()
                 .name(&container.name)
-                .platform(self.platform.as_deref().unwrap_or_default());
-            let created = daemon
-                .api
-                .create_container(Some(options.build()), self.container_body(image, needs, env, cpus))
-                .await?;
-            warnings.extend(created.warnings);
+                .platform(self.images.platform.as_deref().unwrap_or_default());
+            let body =
+                self.container_body(image, needs, &variables.sandbox, needs.cpus.map(|cpus| cpus.min(daemon.cpus)));
+            warnings.extend(daemon.api.create_container(Some(options.build()), body).await?.warnings);
             daemon.api.start_container(&container.name, None).await
         };
         if let Err(error) = started.await {
             // What cannot be removed now is swept when the run ends.
             let _ = container.stop().await;
-            return Err(failure("start a container", error));
+            return Err(explain_gpus(failure("start a container", error)));
         }
         Ok(Started { sandbox: Box::new(container), warnings })
     }
@@ -122,51 +145,45 @@ impl Backend for Docker {
     }
 
     async fn sweep(&self) -> Result<usize, Error> {
-        let api = &self.daemon().await?.api;
-        let filters = HashMap::from([("label", vec![format!("{INVOCATION_LABEL}={}", self.owner.invocation)])]);
-        let options = ListContainersOptionsBuilder::new().all(true).filters(&filters).build();
-        let found = api.list_containers(Some(options)).await.map_err(|error| failure("list containers", error))?;
-        let containers: Vec<_> =
-            found.into_iter().filter_map(|found| Some(Container::new(api.clone(), found.id?, None))).collect();
-        futures_util::future::try_join_all(containers.iter().map(Container::stop)).await?;
-        Ok(containers.len())
+        remove_labelled(&self.daemon().await?.api, format!("{INVOCATION_LABEL}={}", self.owner.invocation)).await
     }
 }
 
-async fn connect(host: Option<&str>) -> Result<Daemon, Error> {
-    let host = host.map(str::to_owned).or_else(|| std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty()));
-    let host = host.unwrap_or_else(usual_socket);
-    let ask = async {
-        let api = bollard::Docker::connect_with_host(&host)?.with_timeout(CONNECT_TIMEOUT);
-        let info = api.info().await?;
-        Ok(Daemon {
-            api: api.with_timeout(REQUEST_TIMEOUT),
-            cpus: info.ncpu.unwrap_or(i64::MAX) as f64,
-            architecture: architecture(info.architecture.as_deref().unwrap_or(std::env::consts::ARCH)).to_owned(),
-        })
-    };
-    ask.await.map_err(|error: ApiError| {
-        Error::passing(format!(
-            "no Docker daemon answers at {host}: {}. Install and start Docker or Podman, or set `DOCKER_HOST`",
-            cause(&error)
-        ))
-    })
+fn new_name() -> String {
+    format!("evalwright-{}", random_hex(12))
 }
 
-/// The first socket that exists of Docker, Docker Desktop, Colima, rootless Docker and Podman.
-fn usual_socket() -> String {
-    const SYSTEM: &str = "/var/run/docker.sock";
-    let below = |variable, path| Some(format!("{}/{path}", std::env::var(variable).ok()?));
-    let sockets = [
-        Some(SYSTEM.to_owned()),
-        below("HOME", ".docker/run/docker.sock"),
-        below("HOME", ".colima/default/docker.sock"),
-        below("XDG_RUNTIME_DIR", "docker.sock"),
-        below("XDG_RUNTIME_DIR", "podman/podman.sock"),
-        Some("/run/podman/podman.sock".to_owned()),
-    ];
-    let found = sockets.into_iter().flatten().find(|path| std::path::Path::new(path).exists());
-    format!("unix://{}", found.as_deref().unwrap_or(SYSTEM))
+/// Removes the containers, networks and volumes that bear a label, and counts the containers.
+async fn remove_labelled(api: &bollard::Docker, label: String) -> Result<usize, Error> {
+    let filters = HashMap::from([("label", vec![label])]);
+    let found =
+        api.list_containers(Some(ListContainersOptionsBuilder::new().all(true).filters(&filters).build())).await;
+    let found = found.map_err(|error| failure("list containers", error))?;
+    let containers: Vec<_> =
+        found.into_iter().filter_map(|found| Some(Container::new(api.clone(), found.id?, None))).collect();
+    futures_util::future::try_join_all(containers.iter().map(Container::stop)).await?;
+    let rest = async {
+        for network in api.list_networks(Some(ListNetworksOptionsBuilder::new().filters(&filters).build())).await? {
+            api.remove_network(&network.id.unwrap_or_default()).await?;
+        }
+        for volume in api
+            .list_volumes(Some(ListVolumesOptionsBuilder::new().filters(&filters).build()))
+            .await?
+            .volumes
+            .unwrap_or_default()
+        {
+            api.remove_volume(&volume.name, None::<RemoveVolumeOptions>).await?;
+        }
+        Ok(containers.len())
+    };
+    rest.await.map_err(|error| failure("remove a network or volume", error))
+}
+
+fn explain_gpus(error: Error) -> Error {
+    match error.message.contains("could not select device driver") {
+        true => Error::lasting("the task needs a GPU, and this Docker daemon has no NVIDIA driver for containers"),
+        false => error,
+    }
 }
 
 fn status(error: &ApiError) -> Option<u16> {
@@ -182,10 +199,7 @@ fn cause(error: &ApiError) -> String {
         ApiError::DockerResponseServerError { message, .. } | ApiError::DockerStreamError { error: message } => {
             message.trim().to_owned()
         }
-        _ => {
-            let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-            chain.last().map(ToString::to_string).unwrap_or_default()
-        }
+        _ => text::innermost(error),
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use globset::GlobBuilder;
 
-use crate::diagnostic::{Diagnostic, Source, Span};
+use crate::diagnostic::{Diagnostic, Source};
+use crate::sandbox::dockerfile::{Instruction, instructions};
 use crate::tree::{Entry, Tree};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -25,32 +26,10 @@ pub fn read(dockerfile: &Arc<Source>, context: &Tree) -> Result<Recipe, Diagnost
     let env = [("PATH", PATH), ("HOME", "/root")].map(|(name, value)| (name.to_owned(), value.to_owned())).into();
     let recipe = Recipe { workdir: "/".into(), env, folders: Vec::new(), copies: Vec::new() };
     let mut reader = Reader { recipe, arguments: BTreeMap::new(), stages: 0, context };
-    for (line, span) in instructions(dockerfile) {
-        let (keyword, rest) = line.split_once(char::is_whitespace).unwrap_or((&line, ""));
-        reader.apply(&keyword.to_uppercase(), rest.trim()).map_err(|need| Diagnostic::error(need).at(&span))?;
+    for Instruction { keyword, rest, span } in instructions(dockerfile) {
+        reader.apply(&keyword, &rest).map_err(|need| Diagnostic::error(need).at(&span))?;
     }
     Ok(reader.recipe)
-}
-
-/// Each instruction with its continuation lines joined, and its first line's place.
-fn instructions(source: &Arc<Source>) -> Vec<(String, Span)> {
-    let mut found: Vec<(String, Span)> = Vec::new();
-    let (mut offset, mut continues) = (0, false);
-    for raw in source.text.split_inclusive('\n') {
-        let span = Span::new(source, offset..offset + raw.len());
-        offset += raw.len();
-        if raw.trim().is_empty() || raw.trim().starts_with('#') {
-            continue;
-        }
-        let line = raw.trim_end();
-        let text = line.strip_suffix('\\').unwrap_or(line);
-        match found.last_mut().filter(|_| continues) {
-            Some((joined, _)) => joined.push_str(text),
-            None => found.push((text.trim_start().to_owned(), span)),
-        }
-        continues = line.ends_with('\\');
-    }
-    found
 }
 
 struct Reader<'a> {

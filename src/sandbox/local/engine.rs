@@ -17,7 +17,9 @@ use super::dockerfile::Recipe;
 use super::protocol::{self, Reply, Request, Setup};
 use super::{Local, limits};
 use crate::sandbox::archive::{Archive, Scripts};
-use crate::sandbox::{Error, Exec, Exit, Needs, Sandbox, Sink, Started, Stream, TarStream, capped_cpus, deadline};
+use crate::sandbox::{
+    Condition, Error, Exec, Exit, Needs, Sandbox, Sink, Started, Stream, TarStream, capped_cpus, deadline,
+};
 use crate::tree::Tree;
 
 /// Whom the sandbox's root is on the host when the engine is root itself.
@@ -176,6 +178,12 @@ impl Sandbox for Process {
             Ok(exists.then(|| Box::pin(connection) as TarStream))
         };
         asked.await.map_err(failed("copy files out"))
+    }
+
+    async fn condition(&self) -> Condition {
+        // Its first process cannot be ended from inside. While that answers, only what is inside can have
+        // made a request fail.
+        if self.get("/dev/null").await.is_ok() { Condition::Wrecked } else { Condition::Lost }
     }
 
     async fn stop(&self) -> Result<(), Error> {

@@ -7,8 +7,6 @@ use std::path::Path;
 
 use tar::{Archive, Builder, Header};
 
-use super::init::doing;
-
 pub fn unpack(archive: impl Read) -> io::Result<()> {
     for entry in Archive::new(archive).entries()? {
         let mut entry = entry?;
@@ -23,7 +21,7 @@ pub fn unpack(archive: impl Read) -> io::Result<()> {
             }
             entry.unpack(&path)
         };
-        doing(format!("write `{}`", path.display()), write())?;
+        write().map_err(|error| io::Error::other(format!("cannot write `{}`: {}", path.display(), error.kind())))?;
     }
     Ok(())
 }

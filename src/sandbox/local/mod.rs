@@ -25,7 +25,7 @@ use std::sync::OnceLock;
 
 use async_trait::async_trait;
 
-use super::{Backend, Error, Image, ImageSource, Needs, Started};
+use super::{Backend, Error, Image, ImageSource, Needs, Started, Variables};
 use crate::diagnostic::Diagnostic;
 
 /// All that a sandbox sees of the host.
@@ -59,11 +59,15 @@ pub fn refusals(needs: &Needs, host_network: bool) -> Vec<Diagnostic> {
     let mut refusals = Vec::new();
     match &needs.image {
         ImageSource::Ready(image) => refusals.push(Diagnostic::error(format!("the image `{image}`"))),
+        ImageSource::Compose(project) => {
+            refusals.push(Diagnostic::error("Docker Compose").at(&project.file.span_of("services")))
+        }
         ImageSource::Build { context, dockerfile } => refusals.extend(dockerfile::read(dockerfile, context).err()),
     }
     refusals.extend(
         needs.users.iter().filter(|user| !is_root(user)).map(|user| Diagnostic::error(format!("the user `{user}`"))),
     );
+    refusals.extend((needs.gpus > 0).then(|| Diagnostic::error("a GPU")));
     if needs.network == Some(true) && !host_network {
         refusals.push(Diagnostic::error("the network").hint("set `network: host` on the sandbox, or use `docker`"));
     }
@@ -111,16 +115,20 @@ impl Backend for Local {
         availability()
     }
 
-    async fn prepare(&self, _: &ImageSource) -> Result<Image, Error> {
+    async fn resolve(&self, _: &str, _: bool) -> Result<Option<String>, Error> {
+        Ok(None)
+    }
+
+    async fn prepare(&self, _: &Needs, _: &Variables) -> Result<Image, Error> {
         Ok(Image::default())
     }
 
-    async fn start(&self, _: &Image, needs: &Needs, env: &[(String, String)]) -> Result<Started, Error> {
+    async fn start(&self, _: &Image, needs: &Needs, variables: &Variables) -> Result<Started, Error> {
         let ImageSource::Build { context, dockerfile } = &needs.image else {
             return Err(Error::lasting("the `local` sandbox cannot use an image"));
         };
         let recipe = dockerfile::read(dockerfile, context).map_err(|refusal| Error::lasting(refusal.message))?;
-        engine::start(self, recipe, context, needs, env).await
+        engine::start(self, recipe, context, needs, &variables.sandbox).await
     }
 
     fn was_used(&self) -> bool {

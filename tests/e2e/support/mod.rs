@@ -2,6 +2,7 @@
 
 pub mod proxy;
 pub mod rig;
+pub mod server;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -64,7 +65,9 @@ impl Project {
 
     /// For tests that start no trial.
     pub fn offline() -> Self {
-        Self::new(Sandbox::Local)
+        let mut project = Self::new(Sandbox::Local);
+        project.cut_docker();
+        project
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {
@@ -147,12 +150,38 @@ steps:
 
     pub fn prepare(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        for name in ["EVALWRIGHT_STORE", "CLICOLOR_FORCE", "GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI"] {
+        for name in
+            ["EVALWRIGHT_STORE", "CLICOLOR_FORCE", "GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI", "HARBOR_SUPABASE_URL"]
+        {
             command.env_remove(name);
         }
+        // No test may reach the real registry.
+        command.env("EVALWRIGHT_CACHE_DIR", self.cache()).env("EVALWRIGHT_REGISTRY_URL", "unset");
         command.current_dir(&self.root).envs(self.env.iter().cloned());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
+    }
+
+    /// Its own folder of downloads.
+    pub fn cache(&self) -> PathBuf {
+        self.root.with_file_name("cache")
+    }
+
+    #[track_caller]
+    pub fn git(&self, arguments: &str) -> String {
+        let identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"];
+        let output: Output = self.prepare("git").args(identity).args(arguments.split(' ')).output().unwrap().into();
+        output.exits(0).stdout.trim().to_owned()
+    }
+
+    /// Commits everything, to `main` if this is the first time.
+    pub fn commit(&self) -> &Self {
+        if !self.path(".git").exists() {
+            self.git("init -q -b main");
+        }
+        self.git("add -A");
+        self.git("commit -q --allow-empty -m change");
+        self
     }
 
     /// `arguments` are split at spaces.

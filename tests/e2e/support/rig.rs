@@ -58,6 +58,41 @@ pub fn docker() -> Result<Sandbox, String> {
     if answers { Ok(Sandbox::Docker) } else { Err("no Docker daemon answers `docker info`".into()) }
 }
 
+pub fn compose() -> Result<Sandbox, String> {
+    docker()?;
+    if succeeds("docker", &["compose", "version"]) {
+        Ok(Sandbox::Docker)
+    } else {
+        Err("`docker compose` is not installed".into())
+    }
+}
+
+/// A `PATH` whose first `docker` can use BuildKit: by the buildx plugin, or by being old enough to have it built in.
+pub fn path_with_buildkit() -> Result<String, String> {
+    let path = std::env::var("PATH").unwrap();
+    let has_buildkit = |folder: &&str| {
+        let help =
+            Command::new(format!("{folder}/docker")).args(["build", "--help"]).env("DOCKER_BUILDKIT", "1").output();
+        help.is_ok_and(|help| String::from_utf8_lossy(&help.stdout).contains("--progress"))
+    };
+    path.split(':')
+        .find(has_buildkit)
+        .map(|folder| format!("{folder}:{path}"))
+        .ok_or("no `docker` command has BuildKit".into())
+}
+
+/// Runs a command of the Python environment that `EVALWRIGHT_TEST_HARBOR` names, with no route out.
+pub fn harbor(project: &Project, command: &str) -> Result<super::Output, String> {
+    let environment = std::env::var("EVALWRIGHT_TEST_HARBOR")
+        .map_err(|_| "`EVALWRIGHT_TEST_HARBOR` names no Python environment with Harbor")?;
+    let mut isolated = project.prepare(program("unshare")?);
+    isolated
+        .args(["--map-root-user", "--net"])
+        .args(command.split(' '))
+        .env("PATH", format!("{environment}/bin:{}", std::env::var("PATH").unwrap()));
+    Ok(isolated.env("HARBOR_TELEMETRY", "0").env("LITELLM_LOCAL_MODEL_COST_MAP", "True").output().unwrap().into())
+}
+
 /// For tests of what is the same in every sandbox.
 pub fn any() -> Result<Sandbox, String> {
     local().or_else(|_| docker())
@@ -87,8 +122,8 @@ pub fn containers(run_id: &str) -> Vec<String> {
     output_of("docker", &["ps", "--all", "--quiet", "--filter", &label]).lines().map(str::to_owned).collect()
 }
 
-const PROGRAMS: &str = "bash sh cat chmod cp cut date dd env git grep head id ln ls mkdir mkfifo mktemp mv nohup nproc \
-    python3 rm sed seq setsid sleep sort tail touch tr true truncate uniq wc yes";
+const PROGRAMS: &str = "bash sh cat gzip chmod cp cut date dd env git grep head id ln ls mkdir mkfifo mktemp mv nohup nproc \
+    python3 rm sed seq setsid sleep sort tail touch tr true tar chown find truncate uniq wc yes";
 
 /// An image of this machine's own programs, so that no registry is needed.
 fn base_image() -> &'static str {

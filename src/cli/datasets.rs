@@ -1,0 +1,204 @@
+//! `evalwright datasets`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::selection::RegistryFlags;
+use super::{Exit, Format, Refusal, output};
+use crate::dataset::remote::registry::{self, Entry, Listed, Registry};
+use crate::dataset::remote::{self, Fetcher, Pin, Source};
+use crate::dataset::{self, Filter, Loader, Located, Task};
+use crate::diagnostic::{Diagnostic, Diagnostics};
+use crate::store::FORMAT_VERSION;
+use crate::tree::Depth;
+use crate::{git, report, text};
+
+#[derive(Subcommand)]
+pub enum Datasets {
+    /// List the datasets of a registry
+    List(Place),
+    /// List the tasks of a dataset, downloading it if need be
+    Show(Named),
+    /// Download a dataset, so that it works offline, and print its tasks' folders
+    Fetch(Named),
+    /// Add a folder of tasks to a registry.json, so that others can run it by name
+    Index(Index),
+}
+
+#[derive(Args)]
+pub struct Place {
+    #[command(flatten)]
+    registry: RegistryFlags,
+    /// A git repository whose registry.json to read: an address, or org/name[@ref] on GitHub
+    #[arg(long, conflicts_with_all = ["registry_url", "registry_path"])]
+    repo: Option<String>,
+    /// How to print the result
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    format: Format,
+}
+
+#[derive(Args)]
+pub struct Named {
+    /// name@version, org/name@ref, or a folder of tasks
+    dataset: String,
+    #[command(flatten)]
+    place: Place,
+}
+
+#[derive(Args)]
+pub struct Index {
+    /// A task or a folder of tasks, committed to git
+    path: PathBuf,
+    /// The dataset's name [default: the folder's]
+    #[arg(long)]
+    name: Option<String>,
+    /// The dataset's version. An entry with this name and version is replaced
+    #[arg(long, default_value = "1.0")]
+    version: String,
+    /// A line about the dataset
+    #[arg(long, default_value = "", hide_default_value = true)]
+    description: String,
+    /// Where others fetch the repository [default: its `origin`]
+    #[arg(long, value_name = "URL")]
+    git_url: Option<String>,
+    /// The file to write [default: registry.json at the top of the repository]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+impl Datasets {
+    pub(super) fn is_json(&self) -> bool {
+        matches!(self, Self::List(place) | Self::Show(Named { place, .. }) | Self::Fetch(Named { place, .. }) if place.format == Format::Json)
+    }
+
+    pub(super) fn run(&self) -> Result<Exit, Refusal> {
+        let fetcher = Fetcher::new(output::note, true);
+        match self {
+            Self::List(place) => {
+                let entries = fetcher.entries(&place.registry())?;
+                let row = |entry: &Entry| json!({"name": entry.name, "version": entry.version, "description": entry.description, "tasks": entry.tasks.len()});
+                match place.format {
+                    Format::Json => output::json(
+                        &json!({"format_version": FORMAT_VERSION, "datasets": entries.iter().map(row).collect::<Vec<_>>()}),
+                    ),
+                    Format::Text => output::result(&report::datasets::list(&entries)),
+                }
+            }
+            Self::Show(named) => {
+                let (pin, folders) = named.locate(&fetcher)?;
+                let tasks = load(folders)?;
+                match named.place.format {
+                    Format::Json => output::json(&report::datasets::document(pin.as_ref(), &tasks)),
+                    Format::Text => output::result(&report::datasets::tasks(pin.as_ref(), &tasks)),
+                }
+            }
+            Self::Fetch(named) => {
+                let (pin, folders) = named.locate(&fetcher)?;
+                let paths: Vec<_> = load(folders)?.iter().map(|task| task.dir.display().to_string()).collect();
+                match named.place.format {
+                    Format::Json => {
+                        output::json(&json!({"format_version": FORMAT_VERSION, "pin": pin, "folders": paths}))
+                    }
+                    Format::Text => output::result(
+                        &paths.iter().map(|path| format!("{}\n", text::one_line(path))).collect::<String>(),
+                    ),
+                }
+            }
+            Self::Index(index) => index.write()?,
+        }
+        Ok(Exit::Passed)
+    }
+}
+
+impl Place {
+    fn registry(&self) -> Registry {
+        self.repo
+            .as_deref()
+            .map(remote::repository)
+            .map_or_else(|| self.registry.registry(), |(url, rev)| Registry::Repository { url, rev })
+    }
+}
+
+impl Named {
+    fn locate(&self, fetcher: &Fetcher) -> Result<(Option<Pin>, Vec<Located>), Diagnostic> {
+        let registry = self.place.registry();
+        if matches!(registry, Registry::Default) && Path::new(&self.dataset).is_dir() {
+            return Ok((None, dataset::locate(Path::new(&self.dataset))?));
+        }
+        let source = Source::named(&self.dataset, registry);
+        let mut pin = fetcher.resolve(&source)?;
+        let folders = fetcher.fetch(&source, &pin)?;
+        pin.digest = Some(remote::digest(&folders)?);
+        Ok((Some(pin), folders))
+    }
+}
+
+fn load(folders: Vec<Located>) -> Result<Vec<Arc<Task>>, Refusal> {
+    let mut diagnostics = Diagnostics::default();
+    let tasks = Loader::new(Depth::Names).load(folders, &Filter::default(), &mut diagnostics);
+    if diagnostics.has_errors() {
+        return Err(Refusal(diagnostics));
+    }
+    output::diagnostics(&diagnostics);
+    Ok(tasks)
+}
+
+impl Index {
+    fn write(&self) -> Result<(), Refusal> {
+        let tasks = load(dataset::locate(&self.path)?)?;
+        let (folder, shown) = (self.path.canonicalize().unwrap_or_default(), text::path(&self.path));
+        let no_repository = || Diagnostic::error(format!("`{shown}` is in no git repository with a commit"));
+        let (root, commit) = git::root(&folder).zip(git::Revision::of(&folder).commit).ok_or_else(no_repository)?;
+        let is_tracked = |task: &Arc<Task>| {
+            task.dir.starts_with(&root) && git::ask(&task.dir, &["ls-files", "--error-unmatch", "task.toml"]).is_some()
+        };
+        if git::ask(&folder, &["status", "--porcelain", "--", ".", ":!registry.json"])
+            .is_none_or(|changes| !changes.is_empty())
+            || !tasks.first().is_some_and(is_tracked)
+        {
+            return Err(Diagnostic::error(format!("`{shown}` has changes that are not committed"))
+                .hint("the index names a commit, so commit them first")
+                .into());
+        }
+        let url = self
+            .git_url
+            .clone()
+            .or_else(|| git::ask(&root, &["remote", "get-url", "origin"]))
+            .map(|url| remote::public_url(&url));
+        let out = self.out.clone().unwrap_or_else(|| root.join("registry.json"));
+        if url.is_none() && self.out.is_some() {
+            return Err(Diagnostic::error("the repository has no `origin`").hint("pass `--git-url`").into());
+        }
+        let list = |task: &Arc<Task>| {
+            let path = task.dir.strip_prefix(&root).unwrap_or(&task.dir).to_string_lossy().into_owned();
+            Listed { name: task.name.clone(), git_url: url.clone(), git_commit_id: Some(commit.clone()), path }
+        };
+        let name =
+            self.name.clone().unwrap_or_else(|| folder.file_name().unwrap_or_default().to_string_lossy().into_owned());
+        if name.is_empty() || name.contains(['/', '@']) {
+            return Err(Diagnostic::error(format!("a dataset cannot be called `{name}`"))
+                .hint("pass a `--name` with no `/` or `@`")
+                .into());
+        }
+        let entry = Entry {
+            name,
+            version: self.version.clone(),
+            description: self.description.clone(),
+            tasks: tasks.iter().map(list).collect(),
+            metrics: None,
+        };
+        let note = format!(
+            "listed {} as `{}@{}` in `{}`",
+            text::count(tasks.len(), "task"),
+            entry.name,
+            entry.version,
+            text::path(&out)
+        );
+        registry::add_to_file(&out, &entry)?;
+        output::note(&note);
+        Ok(())
+    }
+}

@@ -1,0 +1,40 @@
+//! `evalwright lock`.
+
+use clap::Args;
+
+use super::invocation::runtime;
+use super::selection::Selection;
+use super::{Exit, Refusal, output};
+use crate::diagnostic::Diagnostic;
+use crate::plan::lock::Mode;
+use crate::store::Store;
+use crate::text;
+
+#[derive(Args)]
+pub struct Lock {
+    /// Look up every pin again, and move those that have changed
+    #[arg(long, conflicts_with = "locked")]
+    update: bool,
+    #[command(flatten)]
+    selection: Selection,
+}
+
+impl Lock {
+    pub(super) fn run(&self, store: &Store) -> Result<Exit, Refusal> {
+        let (mut invocation, _) = self.selection.invocation(store)?;
+        if self.update {
+            invocation.mode = Mode::Update;
+        }
+        let (_, lock, failures) = invocation.pin(&runtime()?, store)?;
+        lock.save()?;
+        let changes = lock.changes();
+        changes.iter().for_each(|change| output::result(&format!("{}\n", text::one_line(change))));
+        for message in failures.values().map(|error| &error.message).collect::<indexmap::IndexSet<_>>() {
+            output::aside(&Diagnostic::error(message).render());
+        }
+        if changes.is_empty() && failures.is_empty() {
+            output::aside(&format!("Nothing to change in `{}`.", text::path(&lock.path)));
+        }
+        Ok(if failures.is_empty() { Exit::Passed } else { Exit::Incomplete })
+    }
+}

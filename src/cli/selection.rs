@@ -1,0 +1,146 @@
+//! The arguments that say what to run. `plan`, `run` and `lock` share them, so that each tells the truth about
+//! the others.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::harbor_flags::HarborFlags;
+use super::invocation::Invocation;
+use super::{DEFAULT_PIPELINE, Refusal};
+use crate::compose::Power;
+use crate::dataset::remote::registry::Registry;
+use crate::diagnostic::Diagnostic;
+use crate::harbor_job::Translated;
+use crate::manifest;
+use crate::plan::job::Trust;
+use crate::plan::lock::Mode;
+use crate::store::Store;
+
+#[derive(Args)]
+pub struct RegistryFlags {
+    /// The address of a registry.json, for datasets that name no registry [default: Harbor's]
+    #[arg(long, value_name = "URL", conflicts_with = "registry_path")]
+    pub registry_url: Option<String>,
+    /// A registry.json on this machine, for the same
+    #[arg(long, value_name = "FILE")]
+    pub registry_path: Option<String>,
+}
+
+impl RegistryFlags {
+    pub fn registry(&self) -> Registry {
+        let file = self
+            .registry_path
+            .as_ref()
+            .map(|path| Registry::File { path: std::path::absolute(path).unwrap_or_default(), written: path.clone() });
+        self.registry_url.clone().map(Registry::Url).or(file).unwrap_or(Registry::Default)
+    }
+}
+
+/// What bears on how a pipeline file is read; `check` takes these too.
+#[derive(Args)]
+pub struct Reading {
+    /// Replace the value of an entry of `vars`
+    #[arg(long = "var", value_name = "NAME=VALUE", value_parser = name_and_value)]
+    vars: Vec<(String, String)>,
+    /// Fail rather than add a pin to the lock file
+    #[arg(long)]
+    locked: bool,
+    #[command(flatten)]
+    pub registry: RegistryFlags,
+    /// Let downloaded tasks read this host variable; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub allow_env: Vec<String>,
+    /// Let downloaded tasks' Compose files ask for privileges
+    #[arg(long)]
+    pub allow_privileged: bool,
+    /// Let downloaded tasks' Compose files mount this machine's files
+    #[arg(long)]
+    pub allow_host_mounts: bool,
+}
+
+pub fn name_and_value(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
+}
+
+impl Reading {
+    pub fn file(&self, path: &Path) -> Result<Invocation, Diagnostic> {
+        Ok(self.apply(Invocation::of_file(manifest::open(path)?)))
+    }
+
+    pub fn apply(&self, mut invocation: Invocation) -> Invocation {
+        let powers = [(self.allow_privileged, Power::Privileged), (self.allow_host_mounts, Power::HostMounts)];
+        let powers = powers.into_iter().filter_map(|(allowed, power)| allowed.then_some(power)).collect();
+        invocation.trust = Trust { env: self.allow_env.iter().cloned().collect(), powers };
+        invocation.registry = self.registry.registry();
+        invocation.mode = if self.locked { Mode::Locked } else { Mode::Add };
+        invocation.command.vars = self.vars.clone();
+        invocation
+    }
+}
+
+#[derive(Args)]
+pub struct Selection {
+    /// The pipeline file [default: evalwright.yaml, unless Harbor's flags name the tasks]
+    #[arg(conflicts_with = "HarborFlags")]
+    pipeline: Option<PathBuf>,
+    /// Only this step and those it needs; may be repeated
+    #[arg(long = "step", value_name = "NAME")]
+    steps: Vec<String>,
+    #[command(flatten)]
+    reading: Reading,
+    /// Read variables from a file of NAME=VALUE lines
+    #[arg(long, value_name = "FILE")]
+    env_file: Option<PathBuf>,
+    #[command(flatten)]
+    harbor: HarborFlags,
+}
+
+impl Selection {
+    /// Also what Harbor's flags came to, if there are any. It may set variables, so no thread may be running.
+    pub(super) fn invocation(&self, store: &Store) -> Result<(Invocation, Option<Translated>), Refusal> {
+        if let Some(file) = &self.env_file {
+            // The library's own message would quote the line, and so perhaps a secret.
+            dotenvy::from_path_override(file).map_err(|error| {
+                let cause = if let dotenvy::Error::Io(error) = error {
+                    error.to_string()
+                } else {
+                    "a line is not NAME=VALUE".into()
+                };
+                Diagnostic::error(format!("cannot read `{}`: {cause}", file.display()))
+            })?;
+        }
+        let translated = self.harbor.translate(&self.reading)?;
+        for (name, value) in translated.iter().flat_map(|translated| &translated.secrets) {
+            // SAFETY: this process has a single thread so far.
+            unsafe { std::env::set_var(name, value) };
+        }
+        let mut invocation = match &translated {
+            Some(translated) => self.reading.apply(Invocation::of_text(&translated.text(None), store)),
+            None => self.reading.file(self.pipeline.as_deref().unwrap_or(Path::new(DEFAULT_PIPELINE)))?,
+        };
+        invocation.command.steps = self.steps.clone();
+        Ok((invocation, translated))
+    }
+}
+
+/// Which stored trials count.
+#[derive(Args)]
+pub struct Reuse {
+    /// Reuse no trial of an earlier run
+    #[arg(long)]
+    refresh: bool,
+    /// Start a new run, even if this command has an unfinished one
+    #[arg(long)]
+    restart: bool,
+    /// Run again the trials whose tests left no usable reward
+    #[arg(long)]
+    retry_errors: bool,
+}
+
+impl Reuse {
+    pub fn apply(&self, invocation: &mut Invocation) {
+        let command = &mut invocation.command;
+        (command.refresh, command.restart, command.retry_errors) = (self.refresh, self.restart, self.retry_errors);
+    }
+}

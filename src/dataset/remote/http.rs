@@ -1,0 +1,36 @@
+//! The HTTP client for registries.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use reqwest::blocking::{Client, RequestBuilder, Response};
+
+/// For connecting, and for each read after it.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn client() -> Result<&'static Client, String> {
+    static CLIENT: LazyLock<Result<Client, String>> = LazyLock::new(|| {
+        #[expect(deprecated, reason = "the alternative, aws-lc, would make cmake a requirement for building")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        Client::builder()
+            .user_agent(concat!("evalwright/", env!("CARGO_PKG_VERSION")))
+            .timeout(PATIENCE)
+            .build()
+            .map_err(cause)
+    });
+    CLIENT.as_ref().map_err(String::clone)
+}
+
+/// The error is the cause alone, with no address in it.
+pub fn send(request: RequestBuilder) -> Result<Response, String> {
+    let response = request.send().map_err(cause)?;
+    if response.status().is_success() { Ok(response) } else { Err(format!("it answers {}", response.status())) }
+}
+
+pub fn text(request: RequestBuilder) -> Result<String, String> {
+    std::io::read_to_string(send(request)?).map_err(|error| error.to_string())
+}
+
+fn cause(error: reqwest::Error) -> String {
+    crate::text::innermost(&error.without_url())
+}

@@ -1,0 +1,167 @@
+//! Harbor's package registry, a Supabase service. Written from its client's requests, and not yet run
+//! against the live service.
+
+use std::io::Read;
+use std::path::{Component, Path};
+
+use reqwest::blocking::RequestBuilder;
+use serde_json::{Value as Json, json};
+
+use super::{Cache, Fetcher, Pin, http, split_version};
+use crate::dataset::{Located, Origin, TaskId};
+use crate::diagnostic::Diagnostic;
+
+const PAGE: usize = 1000;
+/// How large a task may be once unpacked.
+const MAX_BYTES: u64 = 16 << 30;
+const WITH_PACKAGE: &str = "package:package_id!inner(*,org:org_id!inner(name))";
+
+struct Service {
+    url: String,
+    key: String,
+}
+
+impl Service {
+    fn from_env() -> Result<Self, String> {
+        let [url, key] = ["HARBOR_SUPABASE_URL", "HARBOR_SUPABASE_PUBLISHABLE_KEY"]
+            .map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
+        let unset = "set `HARBOR_SUPABASE_URL` and `HARBOR_SUPABASE_PUBLISHABLE_KEY` to the package registry's address and public key; \
+            Harbor's are in its `harbor/auth/constants.py`";
+        url.zip(key).map(|(url, key)| Self { url: url.trim_end_matches('/').to_owned(), key }).ok_or(unset.into())
+    }
+
+    fn request(&self, method: reqwest::Method, path: &str) -> Result<RequestBuilder, String> {
+        Ok(http::client()?
+            .request(method, format!("{}/{path}", self.url))
+            .header("apikey", &self.key)
+            .bearer_auth(&self.key))
+    }
+
+    fn json(request: RequestBuilder) -> Result<Json, String> {
+        serde_json::from_str(&http::text(request)?).map_err(|error| format!("its answer is not JSON: {error}"))
+    }
+
+    fn rows(&self, table: &str, query: &[(&str, String)]) -> Result<Vec<Json>, String> {
+        match Self::json(self.request(reqwest::Method::GET, &format!("rest/v1/{table}"))?.query(query))? {
+            Json::Array(rows) => Ok(rows),
+            _ => Err("its answer is not a list".into()),
+        }
+    }
+
+    /// Null if there is none.
+    fn task_version(&self, org: &str, name: &str, version: &str) -> Result<Json, String> {
+        let request = self
+            .request(reqwest::Method::POST, "rest/v1/rpc/resolve_task_version")?
+            .header("content-type", "application/json");
+        Self::json(request.body(json!({"p_org": org, "p_name": name, "p_ref": version}).to_string()))
+    }
+
+    /// `version` is a digest, a revision's number or a tag.
+    fn dataset_id(&self, org: &str, name: &str, version: &str) -> Result<Option<String>, String> {
+        let (table, columns, column, value) = match version.strip_prefix("sha256:") {
+            Some(hash) => ("dataset_version", "*", "content_hash", hash),
+            None if version.bytes().all(|byte| byte.is_ascii_digit()) => ("dataset_version", "*", "revision", version),
+            None => ("dataset_version_tag", "dataset_version:dataset_version_id(*)", "tag", version),
+        };
+        let filters = [(column, value), ("package.name", name), ("package.type", "dataset"), ("package.org.name", org)];
+        let mut query = vec![("select", format!("{columns},{WITH_PACKAGE}"))];
+        query.extend(filters.map(|(column, value)| (column, format!("eq.{value}"))));
+        query.push(("limit", "1".into()));
+        self.rows(table, &query)?.first().map(|row| field(row.get("dataset_version").unwrap_or(row), "/id")).transpose()
+    }
+
+    /// `None` if it is neither a dataset nor a task.
+    fn pin(&self, org: &str, name: &str, version: &str) -> Result<Option<Pin>, String> {
+        let mut pin = Pin::default();
+        let Some(dataset) = self.dataset_id(org, name, version)? else {
+            let task = self.task_version(org, name, version)?;
+            if task.is_null() {
+                return Ok(None);
+            }
+            pin.packages.insert(format!("{org}/{name}"), hash(&task, "/content_hash")?);
+            return Ok(Some(pin));
+        };
+        for offset in (0..).step_by(PAGE) {
+            let query = [
+                ("select", "task_version_id,task_version:task_version_id(content_hash,package:package_id(name,org:org_id(name)))".into()),
+                ("dataset_version_id", format!("eq.{dataset}")),
+                ("order", "task_version_id.asc".into()),
+                ("offset", offset.to_string()),
+                ("limit", PAGE.to_string()),
+            ];
+            let rows = self.rows("dataset_version_task", &query)?;
+            for row in &rows {
+                let name = format!(
+                    "{}/{}",
+                    field(row, "/task_version/package/org/name")?,
+                    field(row, "/task_version/package/name")?
+                );
+                pin.packages.insert(name, hash(row, "/task_version/content_hash")?);
+            }
+            if rows.len() < PAGE {
+                break;
+            }
+        }
+        Ok(Some(pin))
+    }
+}
+
+fn field(row: &Json, pointer: &str) -> Result<String, String> {
+    row.pointer(pointer)
+        .and_then(Json::as_str)
+        .map(str::to_owned)
+        .ok_or_else(|| format!("its answer has no `{pointer}`; the package may be private"))
+}
+
+fn hash(row: &Json, pointer: &str) -> Result<String, String> {
+    Ok(format!("sha256:{}", field(row, pointer)?.trim_start_matches("sha256:")))
+}
+
+pub fn resolve(reference: &str) -> Result<Pin, Diagnostic> {
+    let (full_name, version) = split_version(reference);
+    let (org, name) = full_name.split_once('/').unwrap_or_default();
+    let pin = Service::from_env().and_then(|service| service.pin(org, name, version.unwrap_or("latest")));
+    let pin = pin
+        .map_err(|error| Diagnostic::error(format!("cannot look up `{reference}` in the package registry: {error}")))?;
+    pin.filter(|pin| !pin.packages.is_empty())
+        .ok_or_else(|| Diagnostic::error(format!("the package registry has no public dataset or task `{reference}`")))
+}
+
+impl Fetcher {
+    pub(super) fn package(&self, full_name: &str, hash: &str) -> Result<Located, Diagnostic> {
+        let (org, name) = full_name.split_once('/').unwrap_or_default();
+        let fill = |folder: &Path| {
+            (self.notify)(&format!("fetching {full_name}"));
+            let service = Service::from_env()?;
+            let archive = field(&service.task_version(org, name, hash)?, "/archive_path")?;
+            unpack(
+                http::send(service.request(reqwest::Method::GET, &format!("storage/v1/object/packages/{archive}"))?)?,
+                folder,
+            )
+        };
+        let root = Cache::open().and_then(|cache| cache.entry(&("package", full_name, hash), fill));
+        let root = root.map_err(|error| Diagnostic::error(format!("cannot fetch `{full_name}`: {error}")))?;
+        let id = TaskId::Package { org: org.to_owned(), name: name.to_owned(), r#ref: hash.to_owned() };
+        Ok(Located { name: full_name.to_owned(), path: root.clone(), origin: Some(Origin { root, id }) })
+    }
+}
+
+fn unpack(gzipped: impl Read, folder: &Path) -> Result<(), String> {
+    let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(gzipped).take(MAX_BYTES));
+    let mut unpack = || {
+        for entry in archive.entries()? {
+            let mut entry = entry?;
+            let path = entry.path()?.into_owned();
+            // The library also refuses to write through a link that leads outside.
+            if !path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+                || !entry.unpack_in(folder)?
+            {
+                return Err(std::io::Error::other(format!("the path `{}` leaves the task", path.display())));
+            }
+        }
+        Ok(())
+    };
+    // To its end, where the checksum is: an archive that was cut short must not pass for a whole one.
+    let whole = unpack().and_then(|()| std::io::copy(&mut archive.into_inner(), &mut std::io::sink()));
+    whole.map(drop).map_err(|error| format!("its archive cannot be unpacked: {error}"))
+}

@@ -1,0 +1,371 @@
+//! Tasks with a Compose file. `docker compose config` reads it, since only Compose knows what a file
+//! means; the result is made safe to run many times at once, and `docker compose up` starts it. From
+//! then on its containers are like any other.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use async_trait::async_trait;
+use serde_json::{Value as Json, json};
+use tempfile::TempDir;
+
+use super::container::Container;
+use super::daemon::{self, Daemon};
+use super::{Docker, KEEP_ALIVE, explain_gpus, image, new_name, remove_labelled};
+use crate::compose::{self, LOG_FOLDERS};
+use crate::digest::Digest;
+use crate::sandbox::archive::{Archive, Scripts};
+use crate::sandbox::{
+    ComposeProject, Condition, Error, Exec, Exit, Image, Needs, Sandbox, Sink, TarStream, Variables, dockerfile, pinned,
+};
+use crate::text;
+
+const MAIN: &str = "main";
+/// Stands for the host's folder of logs, which Harbor mounts and we do not. Mounts of it become volumes.
+const HOST_LOGS: &str = "/evalwright-logs";
+
+/// A project that has been read, in a copy of the task's folder, so that it cannot change the task.
+pub struct Project<'a> {
+    docker: &'a Docker,
+    daemon: &'a Daemon,
+    needs: &'a Needs,
+    variables: &'a Variables,
+    folder: TempDir,
+    name: String,
+    /// What Compose may read, beyond the task's own variables.
+    given: Vec<(String, String)>,
+    model: Json,
+}
+
+impl<'a> Project<'a> {
+    pub async fn stage(
+        docker: &'a Docker,
+        source: &ComposeProject,
+        needs: &'a Needs,
+        variables: &'a Variables,
+    ) -> Result<Self, Error> {
+        let daemon = docker.daemon().await?;
+        let folder = TempDir::new_in(&docker.owner.scratch)
+            .map_err(|error| Error::lasting(format!("cannot copy the task: {error}")))?;
+        let context = folder.path().join("environment").to_string_lossy().into_owned();
+        // A build may read any variable. A secret is no part of a name, which anyone can list.
+        let plain: Vec<_> = variables
+            .sandbox
+            .iter()
+            .chain(&variables.host)
+            .filter(|(name, _)| !crate::secret::looks_secret(name))
+            .collect();
+        let image = docker
+            .images
+            .name(daemon, &Digest::of_json(&(source.files.digest, plain)), source.dockerfile.as_ref(), &needs.pins)
+            .await?;
+        let cpus = needs.cpus.map_or(0.0, |cpus| cpus.min(daemon.cpus));
+
+        let mut files = Archive::default();
+        files.tree(&source.files, "environment", Scripts::AsTheyAre);
+        if let Some(file) = &source.dockerfile {
+            files.text("environment/Dockerfile", &dockerfile::pinned(file, &needs.pins));
+        }
+        files.text("base.json", &escape(&base(source, needs, &context, &image, cpus)));
+        files.unpack(folder.path()).await?;
+
+        let values = [
+            context.clone(),
+            image.clone(),
+            source.ready.clone().unwrap_or_default(),
+            cpus.to_string(),
+            format!("{}M", needs.memory_mb.unwrap_or(0)),
+        ];
+        let mut given: Vec<_> = compose::GIVEN.map(String::from).into_iter().zip(values).collect();
+        for (name, logs) in LOG_FOLDERS {
+            given.extend([
+                (format!("HOST_{name}_PATH"), format!("{HOST_LOGS}/{logs}")),
+                (format!("ENV_{name}_PATH"), format!("/logs/{logs}")),
+            ]);
+        }
+        let mut project = Self { docker, daemon, needs, variables, folder, name: new_name(), given, model: Json::Null };
+        project.model = project.read(&context).await?;
+        project.share_logs();
+        // Again, now that variables and other files have had their say.
+        if let Some(demand) = compose::demands(&project.model, &context)
+            .into_iter()
+            .find(|demand| !source.allowed.contains(&demand.power))
+        {
+            return Err(Error::lasting(format!(
+                "a downloaded task's Compose file uses `{}`; {}",
+                demand.key,
+                demand.power.remedy()
+            )));
+        }
+        project.name_images(&image);
+        project.isolate()?;
+        Ok(project)
+    }
+
+    async fn compose(&self, arguments: &[&str], input: &str) -> Result<String, String> {
+        let mut command = self.daemon.command();
+        // A task's variables must not steer the command itself.
+        let is_inert = |name: &str| {
+            !["PATH", "HOME"].contains(&name)
+                && !["DOCKER_", "COMPOSE_", "BUILDX_", "LD_", "DYLD_", "XDG_", "DBUS_"]
+                    .iter()
+                    .any(|prefix| name.starts_with(prefix))
+        };
+        let readable = self.variables.host.iter().chain(&self.variables.sandbox).filter(|(name, _)| is_inert(name));
+        command.envs(readable.chain(&self.given).cloned()).current_dir(self.folder.path());
+        command
+            .args(["compose", "--ansi=never", "--project-name", &self.name, "--project-directory", "environment"])
+            .args(arguments);
+        daemon::run(command, input.as_bytes())
+            .await
+            .map_err(|log| log.replace(&*self.folder.path().to_string_lossy(), "."))
+    }
+
+    async fn read(&self, context: &str) -> Result<Json, Error> {
+        let file = Path::new(context).join(compose::FILE);
+        let read = self
+            .compose(&["--file", "base.json", "--file", &file.to_string_lossy(), "config", "--format", "json"], "")
+            .await;
+        let read = read.map_err(|log| match log.contains("unknown flag") || log.contains("cannot be run") {
+            true => Error::lasting("the task has a Compose file, and `docker compose` is not installed"),
+            false => {
+                Error::lasting(format!("`docker compose` cannot read the task's file\n{}", text::last_lines(&log, 10)))
+            }
+        })?;
+        serde_json::from_str(&read)
+            .map_err(|error| Error::lasting(format!("`docker compose config` gave no JSON: {error}")))
+    }
+
+    fn services(&mut self) -> impl Iterator<Item = (&String, &mut Json)> {
+        self.model["services"].as_object_mut().into_iter().flatten()
+    }
+
+    /// Gives each service that mounts a folder of logs the same volume as `main`.
+    fn share_logs(&mut self) {
+        for (_, logs) in LOG_FOLDERS {
+            let (source, volume) = (format!("{HOST_LOGS}/{logs}"), format!("evalwright-{logs}"));
+            let mount = |target: &Json| json!({"type": "volume", "source": volume, "target": target});
+            let mut is_shared = false;
+            for (_, service) in self.services() {
+                for found in service
+                    .get_mut("volumes")
+                    .and_then(Json::as_array_mut)
+                    .into_iter()
+                    .flatten()
+                    .filter(|found| found["source"] == source)
+                {
+                    (*found, is_shared) = (mount(&found["target"]), true);
+                }
+            }
+            if is_shared {
+                let own = mount(&json!(format!("/logs/{logs}")));
+                let mounts = &mut self.model["services"][MAIN]["volumes"];
+                *mounts = mounts
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter(|other| other["target"] != own["target"])
+                    .chain([&own])
+                    .cloned()
+                    .collect();
+                self.model["volumes"][volume] = json!({});
+            }
+        }
+    }
+
+    /// What is built is named by content, never by the file, which could claim any name on this daemon.
+    fn name_images(&mut self, main_image: &str) {
+        let mut renamed = HashMap::new();
+        for (name, service) in self.services().filter(|(_, service)| !service["build"].is_null()) {
+            let own = if name == MAIN {
+                main_image.to_owned()
+            } else {
+                format!("{main_image}-{}", Digest::of(name).short(8))
+            };
+            renamed.extend(service["image"].as_str().map(|written| (written.to_owned(), own.clone())));
+            service["image"] = own.into();
+        }
+        let pins = &self.needs.pins;
+        for (_, service) in self.services().filter(|(_, service)| service["build"].is_null()) {
+            let written = service["image"].as_str().unwrap_or_default();
+            service["image"] = renamed.get(written).cloned().unwrap_or_else(|| pinned(written, pins)).into();
+        }
+    }
+
+    /// Removes all that two trials could clash over, and adds our labels, variables and network policy.
+    fn isolate(&mut self) -> Result<(), Error> {
+        let (project, labels, is_offline) =
+            (self.name.clone(), self.docker.labels(), self.needs.network == Some(false));
+        let label =
+            |item: &mut Json| labels.iter().for_each(|(name, value)| item["labels"][name] = value.as_str().into());
+        let platform = self.docker.images.platform.clone();
+        for (name, service) in self.services() {
+            label(service);
+            let Some(fields) = service.as_object_mut() else { continue };
+            fields.retain(|key, _| !["ports", "pull_policy"].contains(&key.as_str()));
+            fields.extend(
+                platform
+                    .clone()
+                    .filter(|_| !fields.contains_key("platform"))
+                    .map(|platform| ("platform".to_owned(), platform.into())),
+            );
+            if is_offline
+                && fields
+                    .get("network_mode")
+                    .and_then(Json::as_str)
+                    .is_some_and(|mode| mode != "none" && !mode.starts_with("service:"))
+            {
+                return Err(Error::lasting(format!(
+                    "the task may have no network, and its service `{name}` sets `network_mode`"
+                )));
+            }
+            // Other services may know it by this name.
+            let Some(alias) = fields.shift_remove("container_name") else { continue };
+            for network in fields
+                .get_mut("networks")
+                .and_then(Json::as_object_mut)
+                .into_iter()
+                .flat_map(|networks| networks.values_mut())
+            {
+                network["aliases"] =
+                    network["aliases"].as_array().into_iter().flatten().chain([&alias]).cloned().collect();
+            }
+        }
+        for kind in ["networks", "volumes"] {
+            for (name, item) in self.model.get_mut(kind).and_then(Json::as_object_mut).into_iter().flatten() {
+                let is_cut_off = is_offline && kind == "networks";
+                match item["external"] == true {
+                    true if is_cut_off => {
+                        return Err(Error::lasting(format!(
+                            "the task may have no network, and its network `{name}` is external"
+                        )));
+                    }
+                    true => continue,
+                    false if is_cut_off => item["internal"] = true.into(),
+                    false => {}
+                }
+                item["name"] = format!("{project}_{name}").into();
+                label(item);
+            }
+        }
+        for (name, value) in &self.variables.sandbox {
+            self.model["services"][MAIN]["environment"][name] = value.replace('$', "$$").into();
+        }
+        Ok(())
+    }
+
+    /// Builds or pulls every service's image, and gives that of `main`.
+    pub async fn prepare(self) -> Result<Image, Error> {
+        let (images, model) = (&self.docker.images, self.model.to_string());
+        let mut services: Vec<_> = self.model["services"].as_object().into_iter().flatten().collect();
+        // Builds first, since another service may run what one builds.
+        services.sort_by_key(|(name, service)| (service["build"].is_null(), *name != MAIN));
+        let mut main = Image::default();
+        for (name, service) in services {
+            let tag = service["image"].as_str().unwrap_or_default();
+            let build = async {
+                let built = self.compose(&["--file", "-", "build", "--", name], &model).await;
+                built
+                    .map(drop)
+                    .map_err(|log| image::not_built(&format!("`docker compose build` failed for `{name}`"), &log))
+            };
+            let image = match service["build"].is_null() {
+                true => images.ready(self.daemon, tag, &Default::default()).await?,
+                false => images.once(self.daemon, tag, build).await?,
+            };
+            if name == MAIN {
+                // Its working directory is left to Compose, as an entrypoint's is to its image.
+                main = Image { has_entrypoint: true, ..image };
+            }
+        }
+        Ok(main)
+    }
+
+    pub async fn start(self) -> Result<Services, Error> {
+        let container = |service: &String| {
+            let workdir = self.needs.workdir.clone().filter(|_| service == MAIN);
+            (service.clone(), Container::new(self.daemon.api.clone(), format!("{}-{service}-1", self.name), workdir))
+        };
+        let containers =
+            self.model["services"].as_object().into_iter().flatten().map(|(service, _)| container(service)).collect();
+        // On its input, so that no secret is written to disk.
+        let model = self.model.to_string();
+        let up = self.compose(&["--file", "-", "up", "--detach", "--wait", "--no-build", "--pull=never"], &model);
+        let failure =
+            match self.docker.owner.cancel.run_until_cancelled(tokio::time::timeout(self.needs.timeout, up)).await {
+                Some(Ok(Ok(_))) => None,
+                Some(Ok(Err(log))) => {
+                    Some(format!("the task's services did not start\n{}", text::last_lines(&log, 10)))
+                }
+                Some(Err(_)) => Some(format!(
+                    "the task's services were not healthy within `build_timeout_sec`, {} s",
+                    self.needs.timeout.as_secs_f64()
+                )),
+                None => Some("the run was interrupted".to_owned()),
+            };
+        let services = Services { api: self.daemon.api.clone(), project: self.name, containers, _folder: self.folder };
+        let Some(message) = failure else { return Ok(services) };
+        // What cannot be removed now is swept when the run ends.
+        let _ = services.stop().await;
+        Err(explain_gpus(Error::passing(message)))
+    }
+}
+
+/// The definition of `main` that the task's file is laid over.
+fn base(source: &ComposeProject, needs: &Needs, context: &str, image: &str, cpus: f64) -> Json {
+    let mut main = match (&source.ready, &source.dockerfile) {
+        (Some(ready), _) => json!({"image": ready}),
+        (None, Some(_)) => json!({"image": image, "build": {"context": context}}),
+        (None, None) => json!({}),
+    };
+    main["command"] = json!(KEEP_ALIVE);
+    main["deploy"]["resources"]["limits"] =
+        json!({"cpus": cpus.to_string(), "memory": format!("{}M", needs.memory_mb.unwrap_or(0))});
+    if needs.gpus > 0 {
+        main["deploy"]["resources"]["reservations"]["devices"] =
+            json!([{"driver": "nvidia", "count": needs.gpus, "capabilities": ["gpu"]}]);
+    }
+    json!({"services": {MAIN: main}})
+}
+
+/// Compose would read a `$` as a variable.
+fn escape(model: &Json) -> String {
+    model.to_string().replace('$', "$$")
+}
+
+/// A project that is running.
+pub struct Services {
+    api: bollard::Docker,
+    project: String,
+    containers: HashMap<String, Container>,
+    /// Its files may be mounted.
+    _folder: TempDir,
+}
+
+#[async_trait]
+impl Sandbox for Services {
+    async fn exec(&self, command: &Exec, output: &mut Sink<'_>) -> Result<Exit, Error> {
+        self.containers[MAIN].exec(command, output).await
+    }
+
+    async fn put(&self, archive: TarStream) -> Result<(), Error> {
+        self.containers[MAIN].put(archive).await
+    }
+
+    async fn get(&self, path: &str) -> Result<Option<TarStream>, Error> {
+        self.containers[MAIN].get(path).await
+    }
+
+    async fn condition(&self) -> Condition {
+        self.containers[MAIN].condition().await
+    }
+
+    fn service(&self, name: &str) -> Option<&dyn Sandbox> {
+        Some(self.containers.get(name)?)
+    }
+
+    async fn stop(&self) -> Result<(), Error> {
+        // Not `docker compose down`, which would wait for each container to end politely.
+        remove_labelled(&self.api, format!("com.docker.compose.project={}", self.project)).await.map(drop)
+    }
+}

@@ -1,0 +1,155 @@
+//! Finds the daemon as the `docker` command would, and talks to it by API or through that command.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use bollard::errors::Error as ApiError;
+use rustix::process::{Pid, Signal};
+use serde_json::Value as Json;
+use tokio::io::AsyncRead;
+use tokio::process::Command;
+
+use super::cause;
+use crate::digest::Digest;
+use crate::sandbox::{Error, architecture};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long the daemon may stay silent, as it does while it takes in a large upload.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
+
+pub struct Daemon {
+    pub api: bollard::Docker,
+    pub cpus: f64,
+    pub architecture: String,
+    endpoint: Endpoint,
+}
+
+struct Endpoint {
+    host: String,
+    /// A context's name, and the folder of its certificates if it has any.
+    context: Option<(String, Option<PathBuf>)>,
+}
+
+fn set(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+impl Daemon {
+    pub async fn connect(host: Option<&str>, context: Option<&str>) -> Result<Self, Error> {
+        let endpoint = Endpoint::find(host, context)?;
+        let ask = async {
+            let api = match &endpoint.context {
+                Some((_, Some(tls))) => {
+                    let [key, certificate, authority] = ["key.pem", "cert.pem", "ca.pem"].map(|file| tls.join(file));
+                    bollard::Docker::connect_with_ssl(
+                        &endpoint.host,
+                        &key,
+                        &certificate,
+                        &authority,
+                        0,
+                        bollard::API_DEFAULT_VERSION,
+                    )?
+                }
+                _ => bollard::Docker::connect_with_host(&endpoint.host)?,
+            };
+            Ok((api.clone().with_timeout(CONNECT_TIMEOUT).info().await?, api))
+        };
+        let (info, api) = ask.await.map_err(|error: ApiError| {
+            let remedy = match endpoint.host.starts_with("ssh://") {
+                true => "Forward its socket with `ssh -L`, and set `DOCKER_HOST` to that",
+                false => "Install and start Docker or Podman, or set `DOCKER_HOST`",
+            };
+            Error::passing(format!("no Docker daemon answers at {}: {}. {remedy}", endpoint.host, cause(&error)))
+        })?;
+        Ok(Self {
+            api: api.with_timeout(REQUEST_TIMEOUT),
+            cpus: info.ncpu.unwrap_or(i64::MAX) as f64,
+            architecture: architecture(info.architecture.as_deref().unwrap_or(std::env::consts::ARCH)).to_owned(),
+            endpoint,
+        })
+    }
+
+    /// The `docker` command, aimed at this daemon. It gets no more of the host's variables than it needs to
+    /// work, since a Compose file could read them.
+    pub fn command(&self) -> Command {
+        const PASSED: [&str; 8] = [
+            "PATH",
+            "HOME",
+            "XDG_RUNTIME_DIR",
+            "DBUS_SESSION_BUS_ADDRESS",
+            "DOCKER_CONFIG",
+            "DOCKER_CERT_PATH",
+            "DOCKER_TLS_VERIFY",
+            "DOCKER_API_VERSION",
+        ];
+        let mut command = Command::new("docker");
+        command.env_clear().envs(PASSED.into_iter().filter_map(|name| Some((name, set(name)?))));
+        match &self.endpoint.context {
+            Some((name, _)) => command.env("DOCKER_CONTEXT", name),
+            None => command.env("DOCKER_HOST", &self.endpoint.host),
+        };
+        command
+    }
+}
+
+/// Runs a command on `input`, and gives its output, or else its complaints. Dropping the future ends it.
+pub async fn run(mut command: Command, mut input: impl AsyncRead + Unpin) -> Result<String, String> {
+    /// A plugin such as Compose is a child of the `docker` command.
+    struct Group(Option<Pid>);
+    impl Drop for Group {
+        fn drop(&mut self) {
+            let _ = self.0.map(|group| rustix::process::kill_process_group(group, Signal::KILL));
+        }
+    }
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn();
+    let mut child = child.map_err(|error| format!("the `docker` command cannot be run: {error}"))?;
+    let mut group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
+    let stdin = child.stdin.take();
+    // If it ends without reading, its own complaint says why.
+    let feed = async move { tokio::io::copy(&mut input, &mut stdin?).await.ok() };
+    let output = tokio::join!(child.wait_with_output(), feed).0.map_err(|error| error.to_string())?;
+    group.0 = None;
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    if output.status.success() { Ok(out) } else { Err(out + &err) }
+}
+
+impl Endpoint {
+    fn find(host: Option<&str>, context: Option<&str>) -> Result<Self, Error> {
+        let config = set("DOCKER_CONFIG")
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".docker")))
+            .unwrap_or_default();
+        let read = |path: PathBuf| serde_json::from_slice::<Json>(&std::fs::read(path).ok()?).ok();
+        if let Some(host) = host.map(str::to_owned).or_else(|| set("DOCKER_HOST").filter(|_| context.is_none())) {
+            return Ok(Self { host, context: None });
+        }
+        let current = || Some(read(config.join("config.json"))?["currentContext"].as_str()?.to_owned());
+        let name = context.map(str::to_owned).or_else(|| set("DOCKER_CONTEXT")).or_else(current);
+        let Some(name) = name.filter(|name| !["", "default"].contains(&name.as_str())) else {
+            return Ok(Self { host: usual_socket(), context: None });
+        };
+        let id = Digest::of(&name).to_string();
+        let meta = read(config.join("contexts/meta").join(&id).join("meta.json")).unwrap_or_default();
+        let unknown = || Error::lasting(format!("Docker has no context `{name}`; `docker context ls` lists them"));
+        let host = meta["Endpoints"]["docker"]["Host"].as_str().ok_or_else(unknown)?.to_owned();
+        let tls = Some(config.join("contexts/tls").join(id).join("docker")).filter(|folder| folder.is_dir());
+        Ok(Self { host, context: Some((name, tls)) })
+    }
+}
+
+/// The first socket that exists of Docker, Docker Desktop, Colima, rootless Docker and Podman.
+fn usual_socket() -> String {
+    const SYSTEM: &str = "/var/run/docker.sock";
+    let below = |variable, path| Some(format!("{}/{path}", set(variable)?));
+    let sockets = [
+        Some(SYSTEM.to_owned()),
+        below("HOME", ".docker/run/docker.sock"),
+        below("HOME", ".colima/default/docker.sock"),
+        below("XDG_RUNTIME_DIR", "docker.sock"),
+        below("XDG_RUNTIME_DIR", "podman/podman.sock"),
+        Some("/run/podman/podman.sock".to_owned()),
+    ];
+    let found = sockets.into_iter().flatten().find(|path| Path::new(path).exists());
+    format!("unix://{}", found.as_deref().unwrap_or(SYSTEM))
+}

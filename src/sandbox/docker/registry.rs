@@ -1,0 +1,92 @@
+//! Image registries, reached through the daemon with the user's own logins.
+
+use bollard::auth::DockerCredentials;
+use bollard::query_parameters::CreateImageOptionsBuilder;
+use docker_credential::DockerCredential;
+use futures_util::TryStreamExt;
+
+use super::{cause, failure, status};
+use crate::sandbox::Error;
+
+/// Docker Hub, as logins name it.
+const HUB: &str = "https://index.docker.io/v1/";
+
+pub fn server(image: &str) -> &str {
+    match image.split_once('/') {
+        Some((first, _))
+            if (first.contains(['.', ':']) || first == "localhost")
+                && !["docker.io", "index.docker.io"].contains(&first) =>
+        {
+            first
+        }
+        _ => HUB,
+    }
+}
+
+/// Without its tag or digest, and as the daemon shortens it.
+fn repository(image: &str) -> &str {
+    let name = image.split('@').next().unwrap_or(image);
+    let name = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(name, _)| name);
+    name.trim_start_matches("docker.io/").trim_start_matches("library/")
+}
+
+/// What `docker login` stored, or its helper has. With none, the request is anonymous.
+pub async fn login(image: &str) -> Option<DockerCredentials> {
+    let server = server(image).to_owned();
+    let serveraddress = Some(server.clone());
+    Some(match tokio::task::spawn_blocking(move || docker_credential::get_credential(&server).ok()).await.ok()?? {
+        DockerCredential::IdentityToken(token) => {
+            DockerCredentials { identitytoken: Some(token), serveraddress, ..DockerCredentials::default() }
+        }
+        DockerCredential::UsernamePassword(user, password) => DockerCredentials {
+            username: Some(user),
+            password: Some(password),
+            serveraddress,
+            ..DockerCredentials::default()
+        },
+    })
+}
+
+pub async fn resolve(api: &bollard::Docker, image: &str, newest: bool) -> Result<Option<String>, Error> {
+    let here = match api.inspect_image(image).await {
+        Err(error) if status(&error) == Some(404) => None,
+        found => {
+            let digests = found
+                .map_err(|error| failure(&format!("look up the image `{image}`"), error))?
+                .repo_digests
+                .unwrap_or_default();
+            let own = digests.iter().find(|digest| repository(digest) == repository(image));
+            Some(own.and_then(|digest| digest.split_once('@')).map(|(_, digest)| digest.to_owned()))
+        }
+    };
+    // An image that was made here under this name is the one that is meant.
+    if let Some(digest) = here.filter(|digest| !newest || digest.is_none()) {
+        return Ok(digest);
+    }
+    let found = api.inspect_registry_image(image, login(image).await).await;
+    Ok(found.map_err(|error| refused("find", image, &error))?.descriptor.digest)
+}
+
+pub async fn pull(api: &bollard::Docker, image: &str, platform: Option<&str>) -> Result<(), Error> {
+    // Without a tag the daemon would pull every tag.
+    let has_version = image.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
+    let reference = if has_version { image.to_owned() } else { format!("{image}:latest") };
+    let options =
+        CreateImageOptionsBuilder::new().from_image(&reference).platform(platform.unwrap_or_default()).build();
+    let pulled = api.create_image(Some(options), None, login(image).await).try_for_each(async |_| Ok(())).await;
+    pulled.map_err(|error| refused("pull", image, &error))
+}
+
+fn refused(action: &str, image: &str, error: &bollard::errors::Error) -> Error {
+    let cause = cause(error);
+    let is_denied = ["unauthorized", "denied", "auth credentials"].iter().any(|sign| cause.contains(sign));
+    let remedy = if is_denied {
+        format!("; if it is private, run `docker login {}`", server(image).replace(HUB, "docker.io"))
+    } else {
+        String::new()
+    };
+    Error {
+        may_pass: !is_denied && !matches!(status(error), Some(400..=404)),
+        message: format!("Docker could not {action} the image `{image}`: {cause}{remedy}"),
+    }
+}

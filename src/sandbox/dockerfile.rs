@@ -1,0 +1,187 @@
+//! What backends need to know of a Dockerfile.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::diagnostic::{Diagnostic, Source, Span};
+use crate::tree::Tree;
+
+pub struct Instruction {
+    /// In capitals.
+    pub keyword: String,
+    /// With its continuation lines joined.
+    pub rest: String,
+    /// All its lines, but for the bodies of here-documents.
+    pub span: Span,
+}
+
+pub fn instructions(source: &Arc<Source>) -> Vec<Instruction> {
+    let (mut found, mut open) = (Vec::new(), None::<(usize, String)>);
+    // The delimiters of the here-documents that are being passed over.
+    let mut heredocs = std::collections::VecDeque::new();
+    let mut offset = 0;
+    for raw in source.text.split_inclusive('\n').chain(["\n"]) {
+        let (start, line) = (offset, raw.trim_end());
+        offset += raw.len();
+        if !heredocs.is_empty() {
+            heredocs.pop_front_if(|end: &mut String| line.trim_start() == end);
+            continue;
+        }
+        let is_last = offset > source.text.len();
+        if !is_last && (line.is_empty() || line.trim_start().starts_with('#')) {
+            continue;
+        }
+        let (start, mut text) = open.take().unwrap_or((start, String::new()));
+        text.push_str(line.strip_suffix('\\').unwrap_or(line));
+        if line.ends_with('\\') {
+            open = Some((start, text));
+        } else if !text.trim().is_empty() {
+            let (keyword, rest) = text.trim().split_once(char::is_whitespace).unwrap_or((text.trim(), ""));
+            let instruction = Instruction {
+                keyword: keyword.to_uppercase(),
+                rest: rest.trim().to_owned(),
+                span: Span::new(source, start..offset),
+            };
+            heredocs.extend(instruction.heredocs());
+            found.push(instruction);
+        }
+    }
+    found
+}
+
+impl Instruction {
+    fn flags(&self) -> impl Iterator<Item = &str> {
+        self.rest.split_whitespace().take_while(|word| word.starts_with("--"))
+    }
+
+    fn heredocs(&self) -> Vec<String> {
+        let takes_one = ["RUN", "COPY", "ADD"].contains(&self.keyword.as_str());
+        let delimiter = |word: &str| Some(word.strip_prefix("<<")?.trim_start_matches('-').replace(['"', '\''], ""));
+        let words = self.rest.split_whitespace().filter(|_| takes_one);
+        words.filter_map(delimiter).filter(|end| end.starts_with(|c: char| c.is_alphabetic() || c == '_')).collect()
+    }
+}
+
+/// What the classic builder lacks, if the file uses any of it.
+pub fn buildkit_feature(source: &Arc<Source>) -> Option<String> {
+    let feature = |instruction: Instruction| {
+        let is_classic = |flag: &&str| ["--from", "--chown", "--platform"].iter().any(|known| flag.starts_with(known));
+        let flag = instruction.flags().find(|flag| !is_classic(flag)).filter(|_| instruction.keyword != "HEALTHCHECK");
+        let automatic = ["TARGETARCH", "TARGETOS", "TARGETPLATFORM", "BUILDPLATFORM", "BUILDARCH"]
+            .into_iter()
+            .find(|name| instruction.rest.contains(name));
+        let flag = flag.map(|flag| format!("`{} {}`", instruction.keyword, flag.split('=').next().unwrap_or(flag)));
+        flag.or(automatic.map(|name| format!("`{name}`")))
+            .or(instruction.heredocs().first().map(|_| "a here-document".to_owned()))
+    };
+    instructions(source).into_iter().find_map(feature)
+}
+
+/// The images that it starts from or copies from, each with the place of the word that names it.
+pub fn images(source: &Arc<Source>) -> Vec<(String, Span)> {
+    let (mut stages, mut arguments, mut found) = (vec!["scratch".to_owned()], Vec::new(), Vec::new());
+    for instruction in instructions(source) {
+        let words: Vec<_> = instruction.rest.split_whitespace().skip(instruction.flags().count()).collect();
+        let word = match instruction.keyword.as_str() {
+            "FROM" => words.first().copied(),
+            "COPY" => instruction
+                .flags()
+                .find_map(|flag| flag.strip_prefix("--from="))
+                .filter(|from| from.parse::<u32>().is_err()),
+            "ARG" => {
+                arguments.extend(
+                    instruction
+                        .rest
+                        .split_once('=')
+                        .map(|(name, value)| (name.to_owned(), value.replace(['"', '\''], ""))),
+                );
+                None
+            }
+            _ => None,
+        };
+        let Some(word) = word else { continue };
+        let name = arguments.iter().fold(word.to_owned(), |name, (argument, value)| {
+            if name == format!("${argument}") {
+                value.clone()
+            } else {
+                name.replace(&format!("${{{argument}}}"), value)
+            }
+        });
+        // A whole word, or the value of `--from`.
+        let is_word = |(at, _): &(usize, &str)| instruction.span.text()[..*at].ends_with([' ', '\t', '\n', '=']);
+        let at =
+            instruction.span.text().match_indices(word).find(is_word).map(|(at, _)| instruction.span.range.start + at);
+        if let Some(at) = at.filter(|_| !name.contains('$') && !stages.contains(&name.to_lowercase())) {
+            found.push((name, Span::new(source, at..at + word.len())));
+        }
+        stages.extend(words.get(2).filter(|_| instruction.keyword == "FROM").map(|stage| stage.to_lowercase()));
+    }
+    found
+}
+
+/// A warning for each `COPY` of something that is plainly not in the context.
+pub fn missing_sources(source: &Arc<Source>, context: &Tree) -> Vec<Diagnostic> {
+    let is_plain = |copy: &Instruction| {
+        copy.keyword == "COPY"
+            && !copy.rest.contains("--from")
+            && !copy.rest.contains(['$', '*', '?', '[', '<', '"', '\'', '\\'])
+    };
+    let mut warnings = Vec::new();
+    for copy in instructions(source).into_iter().filter(is_plain) {
+        let words: Vec<_> = copy.rest.split_whitespace().skip(copy.flags().count()).collect();
+        for word in &words[..words.len().saturating_sub(1)] {
+            let top = word.split('/').find(|part| !["", ".", ".."].contains(part));
+            if top.is_some_and(|top| !context.listing.keys().any(|path| path.split('/').next() == Some(top))) {
+                warnings.push(
+                    Diagnostic::warning(format!("`{word}` is not in the build context, so the image will not build"))
+                        .at(&copy.span.narrow(word)),
+                );
+            }
+        }
+    }
+    warnings
+}
+
+/// Its text, with each pinned image named by its digest.
+pub fn pinned(source: &Arc<Source>, pins: &BTreeMap<String, String>) -> String {
+    let mut text = source.text.clone();
+    for (name, span) in images(source).into_iter().rev().filter(|(name, _)| pins.contains_key(name)) {
+        text.replace_range(span.range, &super::pinned(&name, pins));
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn source(text: &str) -> Arc<Source> {
+        Source::new(std::path::Path::new("Dockerfile"), text)
+    }
+
+    #[test]
+    fn only_real_images_are_pinned() {
+        let text = "ARG V=3\nfrom --platform=linux/amd64 python:${V} AS Build\nRUN python <<'EOF'\nfrom uv import x\nEOF\n\
+                    FROM \\\n  uv\nCOPY --from=build /a /a\nCOPY --from=0 /b /b\nCOPY --from=uv /uv /uv\nFROM scratch";
+        let names: Vec<_> = images(&source(text)).into_iter().map(|(name, _)| name).collect();
+        assert_eq!(names, ["python:3", "uv", "uv"]);
+        let pins =
+            [("python:3", "sha256:1"), ("uv", "sha256:2")].map(|(name, pin)| (name.to_owned(), pin.to_owned())).into();
+        let expected = text
+            .replace("python:${V}", "python:3@sha256:1")
+            .replace("  uv\n", "  uv@sha256:2\n")
+            .replace("=uv", "=uv@sha256:2");
+        assert_eq!(pinned(&source(text), &pins), expected);
+    }
+
+    #[test]
+    fn buildkit_is_needed_only_for_its_own_features() {
+        let feature = |line: &str| buildkit_feature(&source(&format!("FROM a\n{line}")));
+        assert_eq!(feature("RUN --mount=type=cache,target=/c make").as_deref(), Some("`RUN --mount`"));
+        assert_eq!(feature("COPY <<EOF /a\ntext\nEOF").as_deref(), Some("a here-document"));
+        assert_eq!(
+            feature("COPY --chown=a --from=b c d\nRUN echo $((1 <<2)) --mount\nHEALTHCHECK --retries=1 CMD true"),
+            None
+        );
+    }
+}

@@ -1,0 +1,50 @@
+//! The sandboxes of one trial. However the trial ends, even in the middle of a start, each is removed.
+
+use std::sync::{Arc, Mutex};
+
+use futures_util::future::{BoxFuture, FutureExt, Shared, join_all};
+
+use crate::job::World;
+use crate::sandbox::{Backend, Error, Image, Started, Variables};
+use crate::secret::Secrets;
+
+type Start<'a> = Shared<BoxFuture<'a, Result<Arc<Started>, Error>>>;
+
+pub struct Fleet<'a> {
+    backend: &'a dyn Backend,
+    secrets: &'a Secrets,
+    /// A start must not be dropped, so it is kept here, where it can be brought to its end.
+    starts: Mutex<Vec<Start<'a>>>,
+}
+
+impl<'a> Fleet<'a> {
+    pub fn new(backend: &'a dyn Backend, secrets: &'a Secrets) -> Self {
+        Self { backend, secrets, starts: Mutex::default() }
+    }
+
+    fn variables(&self, world: &World) -> Variables {
+        Variables { sandbox: self.secrets.expose(&world.env), host: self.secrets.expose(&world.compose_env) }
+    }
+
+    pub async fn prepare(&self, world: &World) -> Result<Image, Error> {
+        let limit = world.needs.timeout;
+        let prepared = tokio::time::timeout(limit, self.backend.prepare(&world.needs, &self.variables(world))).await;
+        prepared.map_err(|_| {
+            Error::passing(format!("the image was not ready within `build_timeout_sec`, {} s", limit.as_secs_f64()))
+        })?
+    }
+
+    pub async fn start(&self, world: &'a World, image: &Image) -> Result<Arc<Started>, Error> {
+        let (backend, image, variables) = (self.backend, image.clone(), self.variables(world));
+        let start = async move { backend.start(&image, &world.needs, &variables).await.map(Arc::new) }.boxed().shared();
+        self.starts.lock().expect("no panic can happen under this lock").push(start.clone());
+        start.await
+    }
+
+    /// Removes the sandboxes from the `first`, counted from 0, to the latest.
+    pub async fn stop_from(&self, first: usize) {
+        let starts = self.starts.lock().expect("no panic can happen under this lock").split_off(first);
+        // What cannot be removed now is swept when the run ends.
+        join_all(starts.into_iter().map(async |start| start.await?.sandbox.stop().await)).await;
+    }
+}

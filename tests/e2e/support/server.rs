@@ -1,0 +1,59 @@
+//! A small HTTP server on loopback.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub struct Request {
+    /// With its query, decoded.
+    pub path: String,
+    /// In lower case.
+    pub headers: String,
+    pub body: String,
+}
+
+pub struct Server {
+    pub url: String,
+    is_down: Arc<AtomicBool>,
+}
+
+impl Server {
+    /// `answer` gives a body, or `None` for a 404.
+    pub fn start(answer: impl Fn(&Request) -> Option<Vec<u8>> + Send + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let server = Self { url: format!("http://{}", listener.local_addr().unwrap()), is_down: Arc::default() };
+        let is_down = server.is_down.clone();
+        std::thread::spawn(move || {
+            for mut client in listener.incoming().flatten().filter(|_| !is_down.load(Ordering::SeqCst)) {
+                let (status, body) =
+                    answer(&read(&client)).map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
+                let head = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+                let _ = client.write_all(&[head.as_bytes(), &body].concat());
+            }
+        });
+        server
+    }
+
+    /// From now on it hangs up on everyone.
+    pub fn fail(&self) {
+        self.is_down.store(true, Ordering::SeqCst);
+    }
+}
+
+fn read(client: &TcpStream) -> Request {
+    let mut reader = BufReader::new(client);
+    let head: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let url = reqwest::Url::parse(&format!("http://host{}", head[0].split(' ').nth(1).unwrap())).unwrap();
+    let query: String = url.query_pairs().map(|(name, value)| format!("&{name}={value}")).collect();
+    let headers = head[1..].join("\n").to_lowercase();
+    let length = headers
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: "))
+        .map_or(0, |length| length.parse().unwrap());
+    Request {
+        path: format!("{}{query}", url.path()),
+        headers,
+        body: std::io::read_to_string(reader.take(length)).unwrap(),
+    }
+}
