@@ -113,12 +113,14 @@ pub struct Diagnostic {
     pub severity: Severity,
     pub message: String,
     hint: Option<String>,
+    /// Whether to tell of it at its first place only.
+    once: bool,
     place: Place,
 }
 
 impl Diagnostic {
     pub fn error(message: impl Into<String>) -> Self {
-        Self { severity: Severity::Error, message: message.into(), hint: None, place: Place::Nowhere }
+        Self { severity: Severity::Error, message: message.into(), hint: None, once: false, place: Place::Nowhere }
     }
 
     pub fn warning(message: impl Into<String>) -> Self {
@@ -140,6 +142,11 @@ impl Diagnostic {
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
         Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// For what every task of a dataset may repeat, and one remedy mends.
+    pub fn once(self) -> Self {
+        Self { once: true, ..self }
     }
 
     pub fn or_hint(self, hint: &str) -> Self {
@@ -233,7 +240,8 @@ pub struct Diagnostics {
 
 impl Diagnostics {
     pub fn push(&mut self, diagnostic: Diagnostic) {
-        if self.seen.insert((diagnostic.order(), diagnostic.message.clone())) {
+        let place = if diagnostic.once { Order::default() } else { diagnostic.order() };
+        if self.seen.insert((place, diagnostic.message.clone())) {
             self.list.push(diagnostic);
         }
     }

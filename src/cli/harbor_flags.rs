@@ -165,7 +165,7 @@ impl HarborFlags {
                 "registry_url": registry_url, "registry_path": registry_path}),
             );
         }
-        if self.agent.is_some() || !job["agents"].as_array().is_some_and(|agents| !agents.is_empty()) {
+        if self.agent.is_some() || job["agents"].as_array().is_none_or(Vec::is_empty) {
             job["agents"] = json!([{"name": self.agent}]);
         }
         // As in Harbor, a value is JSON where it can be.

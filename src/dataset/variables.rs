@@ -106,6 +106,7 @@ impl Host<'_> {
         std::env::var(name).map(Setting::Plain).map_err(|_| {
             let report = if self.is_rehearsal { Diagnostic::warning } else { Diagnostic::error };
             report(format!("the host variable `{name}` is not set"))
+                .once()
                 .hint(format!("set it, or give a default: `${{{name}:-default}}`"))
         })
     }
@@ -120,7 +121,7 @@ impl Host<'_> {
 }
 
 fn with_remedy(diagnostic: Diagnostic, name: &str) -> Diagnostic {
-    diagnostic.hint(format!(
+    diagnostic.once().hint(format!(
         "if you trust it with that, add `allow_env: [{name}]` to the dataset, or pass `--allow-env {name}`"
     ))
 }
