@@ -23,6 +23,10 @@ impl Digest {
         Self::of(json.to_string())
     }
 
+    pub fn of_both(first: &Self, second: &Self) -> Self {
+        Self::of([first.0, second.0].as_flattened())
+    }
+
     /// The first `digits` hex digits.
     pub fn short(&self, digits: usize) -> String {
         let mut text = self.to_string();

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use serde::{Deserialize, Serialize};
 
 /// Both are unknown outside a repository.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Revision {
     pub branch: Option<String>,
     pub commit: Option<String>,
@@ -18,16 +18,21 @@ impl Revision {
             return Self::default();
         }
         // CI services check out a detached head, and name the branch in a variable.
-        let from_ci = || {
-            ["GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME"]
-                .into_iter()
-                .find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
-        };
+        let from_ci = || first_set(&["GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME"]);
         Self {
             branch: ask(folder, &["symbolic-ref", "--quiet", "--short", "HEAD"]).or_else(from_ci),
             commit: ask(folder, &["rev-parse", "--quiet", "--verify", "HEAD"]),
         }
     }
+}
+
+/// In a pull request's CI job, the branch that it would be merged into.
+pub fn base_branch() -> Option<String> {
+    first_set(&["GITHUB_BASE_REF", "CI_MERGE_REQUEST_TARGET_BRANCH_NAME"])
+}
+
+fn first_set(names: &[&str]) -> Option<String> {
+    names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
 }
 
 /// The top of the checkout that holds `folder`, an absolute path.

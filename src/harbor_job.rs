@@ -8,9 +8,9 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde_json::{Map, Value as Json, json};
 
-use crate::dataset::remote::repository;
+use crate::dataset::remote::{public_url, repository};
 use crate::diagnostic::{Diagnostic, Diagnostics, Source, Span};
-use crate::secret::looks_secret;
+use crate::secret::{is_variable_name, looks_secret};
 
 /// Not Harbor's: where the command line puts the keys that every dataset gets.
 pub const TRUST: &str = "evalwright_trust";
@@ -53,7 +53,10 @@ impl Translated {
     /// The pipeline, as YAML.
     pub fn text(&self, concurrency: Option<u32>) -> String {
         let mut pipeline = self.pipeline.clone();
-        if let (Some(limit), Some(name)) = (concurrency, self.pipeline["steps"]["eval"]["eval"]["sandbox"].as_str()) {
+        if let (Some(limit), Some(name)) = (
+            concurrency,
+            self.pipeline["steps"].as_object().and_then(|steps| steps.values().next()?["eval"]["sandbox"].as_str()),
+        ) {
             pipeline["sandboxes"] = json!({name: {"use": name, "concurrency": limit}});
         }
         to_yaml(pipeline)
@@ -168,7 +171,8 @@ impl Job {
     /// Refuses what has not been taken, unless it asks for nothing.
     fn finish(&mut self, place: &str, rest: Json) {
         for (key, value) in rest.as_object().into_iter().flatten() {
-            if !is_unset(value) && value != false && !DEFAULTS.contains(&(key, &value.to_string())) {
+            let is_off = value == false && DEFAULTS.iter().all(|(known, _)| known != key);
+            if !is_unset(value) && !is_off && !DEFAULTS.contains(&(key, &value.to_string())) {
                 let error = Diagnostic::error(format!("evalwright does not support the job key `{place}{key}`"));
                 self.complain(key, error.hint("check its spelling, or remove it"));
             }
@@ -214,7 +218,9 @@ impl Job {
         });
         let job_name = as_text(&take(job, "job_name"));
         let name = job_name.as_ref().or(datasets.keys().next());
-        let pipeline = json!({"version": 1, "name": name, "datasets": datasets, "agents": agents, "sandboxes": null, "steps": {"eval": {"matrix": matrix, "eval": eval}}});
+        // History goes by step, so two runs of different agents must not share its name.
+        let step = fixed["agent"].as_str().unwrap_or("agents");
+        let pipeline = json!({"version": 1, "name": name, "datasets": datasets, "agents": agents, "sandboxes": null, "steps": {step: {"matrix": matrix, "eval": eval}}});
         let n_concurrent = take(job, "n_concurrent_trials");
         let n_concurrent = as_text(&n_concurrent).and_then(|text| {
             let limit = text.parse().ok().filter(|limit| *limit > 0);
@@ -292,19 +298,40 @@ impl Job {
         entries
     }
 
+    /// Options and addresses are stored and shown.
+    fn refuse_secrets(&mut self, options: &Json, base_url: &Json) {
+        let named =
+            options.as_object().into_iter().flatten().filter(|(name, value)| looks_secret(name) && value.is_string());
+        let login = base_url.as_str().filter(|url| public_url(url) != *url).map(|_| "base_url");
+        for name in named.map(|(name, _)| name.as_str()).chain(login) {
+            let error =
+                Diagnostic::error(format!("`{name}` seems to hold a secret, which would be stored with each trial"));
+            self.problems.push(error.hint("pass it as a variable, with `--ae NAME=VALUE`"));
+        }
+    }
+
     /// The entries, each agent and model to run, and the two time limits that the agents share.
     fn agents(&mut self, job: &mut Json) -> (IndexMap<String, Json>, Vec<Json>, [Json; 2]) {
         let (mut entries, mut cells, mut limits) = (IndexMap::<String, Json>::new(), Vec::new(), None);
         for mut given in take_list(job, "agents") {
             let kind = as_text(&take(&mut given, "name")).unwrap_or_else(|| "oracle".into());
             let mut options = take(&mut given, "kwargs");
-            let (secrets, env): (Map<_, _>, Map<_, _>) = self
-                .variables(take(&mut given, "env"))
-                .into_iter()
-                .partition(|(name, value)| *value == format!("${{{name}}}"));
+            self.refuse_secrets(&options, &given["base_url"]);
+            let (mut secrets, mut env) = (Vec::new(), Map::new());
+            for (name, value) in self.variables(take(&mut given, "env")) {
+                match value
+                    .as_str()
+                    .and_then(|text| text.strip_prefix("${")?.strip_suffix('}'))
+                    .filter(|host| is_variable_name(host))
+                {
+                    Some(host) if host == name => secrets.push(name),
+                    Some(host) => secrets.push(format!("{name}=${host}")),
+                    None => drop(env.insert(name, value)),
+                }
+            }
             let entry = tidy_keys(json!({
                 "use": kind, "version": take(&mut options, "version"), "base_url": take(&mut given, "base_url"), "options": options,
-                "env": env, "secrets": secrets.keys().collect::<Vec<_>>(), "concurrency": take(&mut given, "n_concurrent"),
+                "env": env, "secrets": secrets, "concurrency": take(&mut given, "n_concurrent"),
             }));
             let name = entries
                 .iter()
@@ -328,6 +355,9 @@ impl Job {
 
     /// A value that is named like a secret is set aside, and read from the host as any other secret is.
     fn variables(&mut self, given: Json) -> Map<String, Json> {
+        if !(given.is_null() || given.is_array() || given.is_object()) {
+            self.complain("env", Diagnostic::error("the job's `env` must be a map"));
+        }
         let listed = given
             .as_array()
             .into_iter()
@@ -339,14 +369,23 @@ impl Job {
         let mut variables = Map::new();
         for (name, mut value) in listed.chain(mapped) {
             if looks_secret(&name) && !value.starts_with("${") && !value.is_empty() {
-                let given = std::mem::replace(&mut value, format!("${{{name}}}"));
-                if self.secrets.insert(name.clone(), given.clone()).is_some_and(|other| other != given)
-                    || format!("{name}{given}").contains('\0')
-                {
-                    self.problems.push(Diagnostic::error(format!(
-                        "the secret `{name}` is given two values, or one that no variable can hold"
-                    )));
+                if format!("{name}{value}").contains('\0') {
+                    self.problems.push(Diagnostic::error(format!("no variable can hold the secret `{name}`")));
                 }
+                // The value must not replace one that the host has, or was given, for another part of the trial.
+                let is_free = |holder: &String| {
+                    self.secrets
+                        .get(holder)
+                        .cloned()
+                        .or_else(|| std::env::var(holder).ok())
+                        .is_none_or(|other| other == value)
+                };
+                let holder = std::iter::once(name.clone())
+                    .chain((2..).map(|number| format!("{name}_{number}")))
+                    .find(is_free)
+                    .unwrap_or_default();
+                let given = std::mem::replace(&mut value, format!("${{{holder}}}"));
+                self.secrets.insert(holder, given);
             }
             variables.insert(name, value.into());
         }

@@ -11,6 +11,7 @@ mod files;
 mod gate;
 mod git;
 mod harbor_job;
+mod history;
 mod job;
 mod log;
 mod manifest;

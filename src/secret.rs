@@ -10,7 +10,14 @@ use secrecy::{ExposeSecret, SecretString};
 /// Whether a variable is taken for a secret by its name alone.
 pub fn looks_secret(name: &str) -> bool {
     let name = name.to_uppercase().replace("TOKENS", "").replace("TOKENIZER", "").replace("AUTHOR_", "");
-    ["KEY", "SECRET", "TOKEN", "PASSWORD", "CREDENTIAL", "AUTH"].iter().any(|word| name.contains(word))
+    // A secret's value is in no cache key, so a setting taken for one would reuse stale trials.
+    let is_setting =
+        ["_LIMIT", "_BUDGET", "_COUNT", "_SIZE", "_TIMEOUT", "_MODE", "_TYPE"].iter().any(|end| name.ends_with(end));
+    !is_setting && ["KEY", "SECRET", "TOKEN", "PASSWORD", "CREDENTIAL", "AUTH"].iter().any(|word| name.contains(word))
+}
+
+pub fn is_variable_name(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
 /// Variables for a command, with each secret still a name.
@@ -188,6 +195,6 @@ mod tests {
     #[test]
     fn names_tell_secrets_from_settings() {
         assert!(["OPENAI_API_KEY", "hf_token", "AUTHORIZATION"].into_iter().all(looks_secret));
-        assert!(!["MAX_TOKENS", "GIT_AUTHOR_NAME", "MODEL"].into_iter().any(looks_secret));
+        assert!(!["MAX_TOKENS", "TOKEN_LIMIT", "GIT_AUTHOR_NAME", "MODEL"].into_iter().any(looks_secret));
     }
 }

@@ -67,6 +67,19 @@ pub fn seconds(seconds: f64) -> String {
     }
 }
 
+/// To four decimals, or fewer for a large number.
+pub fn figure(value: f64) -> String {
+    let decimals = if value.abs() >= 100.0 { 0 } else { 4 };
+    let text = format!("{value:.decimals$}");
+    if decimals == 0 { text } else { text.trim_end_matches('0').trim_end_matches('.').to_owned() }
+}
+
+/// A [`figure`] with its sign.
+pub fn signed(value: f64) -> String {
+    let size = figure(value.abs());
+    format!("{}{size}", if value < 0.0 && size != "0" { '-' } else { '+' })
+}
+
 /// The last `lines` lines, each cut to a readable width.
 pub fn last_lines(text: &str, lines: usize) -> String {
     const WIDTH: usize = 300;

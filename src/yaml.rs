@@ -2,18 +2,14 @@
 
 use std::sync::Arc;
 
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 use serde_yaml::Value as Yaml;
 
 use crate::diagnostic::{Diagnostic, Source, Span};
 
 /// `what` names the kind of file in an error.
 pub fn to_json(source: &Arc<Source>, what: &str) -> Result<Json, Diagnostic> {
-    let read = || {
-        let mut yaml: Yaml = serde_yaml::from_str(&source.text)?;
-        yaml.apply_merge().map(|()| convert(yaml))
-    };
-    read().map_err(|error| invalid(source, what, &error))
+    serde_yaml::from_str(&source.text).map(convert).map_err(|error| invalid(source, what, &error))
 }
 
 pub fn invalid(source: &Arc<Source>, what: &str, error: &serde_yaml::Error) -> Diagnostic {
@@ -26,12 +22,44 @@ fn convert(yaml: Yaml) -> Json {
     match yaml {
         Yaml::Tagged(tagged) => convert(tagged.value),
         Yaml::Sequence(items) => items.into_iter().map(convert).collect(),
-        Yaml::Mapping(map) => map
-            .into_iter()
-            .map(|(key, value)| {
-                (key.as_str().map_or_else(|| convert(key.clone()).to_string(), str::to_owned), convert(value))
-            })
-            .collect(),
+        Yaml::Mapping(map) => {
+            let name = |key: Yaml| match convert(key) {
+                Json::String(name) => name,
+                other => other.to_string(),
+            };
+            merged(map.into_iter().map(|(key, value)| (name(key), convert(value))).collect()).into()
+        }
         scalar => serde_json::to_value(scalar).unwrap_or_default(),
+    }
+}
+
+/// Resolves `<<`. The library's own resolves one level, and what hid in the next would pass every check unseen.
+fn merged(mut map: Map<String, Json>) -> Map<String, Json> {
+    let sources = match map.shift_remove("<<") {
+        Some(Json::Array(sources)) => sources,
+        source => source.into_iter().collect(),
+    };
+    for source in sources {
+        // What is no map stays, to be refused as an unknown key.
+        let entries =
+            if let Json::Object(entries) = source { entries } else { Map::from_iter([("<<".into(), source)]) };
+        for (key, value) in entries {
+            map.entry(key).or_insert(value);
+        }
+    }
+    map
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merges_resolve_at_every_depth_and_nearer_keys_win() {
+        let text = "b: &b {env_file: x, n: 1}\na: &a {<<: *b, n: 2}\nmain: !override {<<: [*a, {n: 3, m: 4}]}";
+        assert_eq!(
+            convert(serde_yaml::from_str(text).unwrap())["main"],
+            serde_json::json!({"env_file": "x", "n": 2, "m": 4})
+        );
     }
 }

@@ -7,8 +7,9 @@ use clap::error::{ContextKind, ErrorKind};
 use serde_json::{Value as Json, json};
 
 use super::Refusal;
+use super::history::amount;
 use super::selection::{Reading, name_and_value};
-use crate::diagnostic::Diagnostics;
+use crate::diagnostic::{Diagnostic, Diagnostics};
 use crate::harbor_job::{self, Job, Translated};
 
 /// Harbor's flags that have no counterpart.
@@ -102,16 +103,16 @@ pub struct HarborFlags {
     #[arg(short = 'r', long, value_name = "N")]
     max_retries: Option<u32>,
     /// Multiply every time limit
-    #[arg(long, value_name = "X")]
+    #[arg(long, value_name = "X", value_parser = amount)]
     timeout_multiplier: Option<f64>,
     /// Multiply the agent's time limit
-    #[arg(long, value_name = "X")]
+    #[arg(long, value_name = "X", value_parser = amount)]
     agent_timeout_multiplier: Option<f64>,
     /// Multiply the tests' time limit
-    #[arg(long, value_name = "X")]
+    #[arg(long, value_name = "X", value_parser = amount)]
     verifier_timeout_multiplier: Option<f64>,
     /// Multiply the time limit on getting the image
-    #[arg(long, value_name = "X")]
+    #[arg(long, value_name = "X", value_parser = amount)]
     environment_build_timeout_multiplier: Option<f64>,
     /// Build the Dockerfile even where a task names a ready image
     #[arg(long)]
@@ -142,6 +143,13 @@ impl HarborFlags {
         let mut diagnostics = Diagnostics::default();
         let mut job = Job::read(&self.config, &mut diagnostics);
         self.lay_over(&mut job.config, reading);
+        let filters =
+            !self.include_task_name.is_empty() || !self.exclude_task_name.is_empty() || self.n_tasks.is_some();
+        if filters && !harbor_job::is_unset(&job.config["tasks"]) {
+            diagnostics.push(Diagnostic::error(
+                "`-i`, `-x` and `-l` choose among a dataset's tasks, and these tasks are named one by one",
+            ));
+        }
         let translated = (!diagnostics.has_errors()).then(|| job.translate(&mut diagnostics));
         if diagnostics.has_errors() { Err(Refusal(diagnostics)) } else { Ok(translated) }
     }

@@ -62,11 +62,12 @@ impl Invocation {
     /// Downloads the datasets that it needs, and writes nothing else. `None` if there is any error.
     pub fn check(&self, loader: &mut Loader, diagnostics: &mut Diagnostics) -> Option<(Plan, Lock)> {
         let mut lock = diagnostics.keep(Lock::open(&self.lock_file, self.mode, output::note))?;
-        let Command { vars, steps, .. } = &self.command;
+        let Command { vars, steps, refresh, .. } = &self.command;
         let request = Request {
             pipeline: &self.pipeline,
             vars,
             steps,
+            refresh: *refresh,
             registry: self.registry.clone(),
             trust: self.trust.clone(),
         };
@@ -115,14 +116,14 @@ impl Invocation {
         // A cancelled trial may have left a thread that waits on a daemon.
         runtime.shutdown_background();
         let finished = finished.map_err(|error| match error {
-            run::Error::MissingSecrets(diagnostics) => Refusal(diagnostics),
+            run::Error::Unready(diagnostics) => Refusal(diagnostics),
             run::Error::Store(error) => error.into(),
         })?;
         let exit = match finished.run.status {
             _ if interrupt.is_cancelled() && finished.run.unfinished => Exit::Interrupted,
             Outcome::Failed => Exit::Failed,
             Outcome::Incomplete => Exit::Incomplete,
-            Outcome::Passed | Outcome::Skipped => Exit::Passed,
+            Outcome::Passed | Outcome::Inconclusive | Outcome::Skipped => Exit::Passed,
         };
         Ok((finished, exit))
     }

@@ -1,9 +1,12 @@
 //! The command line: one file for each command, and here what they share.
 
 mod check;
+mod compare;
 mod datasets;
+mod env_file;
 mod export;
 mod harbor_flags;
+mod history;
 mod init;
 mod invocation;
 mod lock;
@@ -15,6 +18,7 @@ mod schema;
 mod selection;
 mod show;
 mod signals;
+mod trend;
 
 use std::process::ExitCode;
 
@@ -53,6 +57,10 @@ enum Command {
     Runs(runs::Runs),
     /// Show one run or trial
     Show(show::Show),
+    /// Tell whether scores are drifting over many runs
+    Trend(trend::Trend),
+    /// Compare two runs or cells, paired by task
+    Compare(compare::Compare),
     /// Write a run in another tool's format
     Export(export::Export),
     /// Browse, download and publish datasets
@@ -108,6 +116,10 @@ pub fn main() -> ExitCode {
         Command::Lock(lock) => (store().and_then(|store| lock.run(&store)), false),
         Command::Runs(runs) => (store().and_then(|store| runs.run(&store)), runs.format == Format::Json),
         Command::Show(show) => (store().and_then(|store| show.run(&store)), show.format == Format::Json),
+        Command::Trend(trend) => (store().and_then(|store| trend.run(&store)), trend.judging.format == Format::Json),
+        Command::Compare(compare) => {
+            (store().and_then(|store| compare.run(&store)), compare.judging.format == Format::Json)
+        }
         Command::Export(export) => (store().and_then(|store| export.run(&store)), false),
         Command::Datasets(datasets) => (datasets.run(), datasets.is_json()),
         Command::Init(init) => (init.run(), false),

@@ -26,8 +26,9 @@ impl Runs {
         runs.retain(|run| self.pipeline.as_ref().is_none_or(|name| *name == run.pipeline));
         runs.truncate(self.last.unwrap_or(usize::MAX));
         for run in runs.iter_mut().filter(|run| run.finished_at.is_none()) {
-            run.counts =
-                Counts::of(&Row::read_all(&store.run_folder(&run.run_id)).map_err(output::warning).unwrap_or_default());
+            run.counts = Counts::of(
+                &Row::read_all(&store.run_folder(&run.run_id), drop).map_err(output::warning).unwrap_or_default(),
+            );
         }
         if self.format == Format::Json {
             output::json(&serde_json::json!({"format_version": FORMAT_VERSION, "runs": runs}));

@@ -7,7 +7,7 @@ use clap::Args;
 
 use super::harbor_flags::HarborFlags;
 use super::invocation::Invocation;
-use super::{DEFAULT_PIPELINE, Refusal};
+use super::{DEFAULT_PIPELINE, Refusal, env_file};
 use crate::compose::Power;
 use crate::dataset::remote::registry::Registry;
 use crate::diagnostic::Diagnostic;
@@ -99,16 +99,9 @@ pub struct Selection {
 impl Selection {
     /// Also what Harbor's flags came to, if there are any. It may set variables, so no thread may be running.
     pub(super) fn invocation(&self, store: &Store) -> Result<(Invocation, Option<Translated>), Refusal> {
-        if let Some(file) = &self.env_file {
-            // The library's own message would quote the line, and so perhaps a secret.
-            dotenvy::from_path_override(file).map_err(|error| {
-                let cause = if let dotenvy::Error::Io(error) = error {
-                    error.to_string()
-                } else {
-                    "a line is not NAME=VALUE".into()
-                };
-                Diagnostic::error(format!("cannot read `{}`: {cause}", file.display()))
-            })?;
+        for (name, value) in self.env_file.as_deref().map(env_file::read).transpose()?.unwrap_or_default() {
+            // SAFETY: this process has a single thread so far.
+            unsafe { std::env::set_var(name, value) };
         }
         let translated = self.harbor.translate(&self.reading)?;
         for (name, value) in translated.iter().flat_map(|translated| &translated.secrets) {

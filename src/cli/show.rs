@@ -82,8 +82,12 @@ fn find(id: &str, store: &Store) -> Result<Subject, Refusal> {
 
 /// The run that `id` names, with its rows.
 pub(super) fn find_run(id: &str, store: &Store) -> Result<(Run, Vec<Row>), Refusal> {
+    read_run(&run_folder(id, store)?, store)
+}
+
+pub(super) fn run_folder(id: &str, store: &Store) -> Result<PathBuf, Refusal> {
     match find(id, store)? {
-        Subject::Run(folder) => read_run(&folder, store),
+        Subject::Run(folder) => Ok(folder),
         Subject::Trial(_) => Err(Diagnostic::error(format!("`{id}` is a trial, not a run")).into()),
     }
 }
@@ -91,7 +95,7 @@ pub(super) fn find_run(id: &str, store: &Store) -> Result<(Run, Vec<Row>), Refus
 fn read_run(folder: &Path, store: &Store) -> Result<(Run, Vec<Row>), Refusal> {
     let mut run =
         Run::read(folder)?.ok_or_else(|| Diagnostic::error(format!("`{}` holds no `run.json`", text::path(folder))))?;
-    let rows = Row::read_all(folder)?;
+    let rows = Row::read_all(folder, output::warning)?;
     if run.finished_at.is_none() {
         let state = if store.is_running(&run.run_id) { "is still running" } else { "was killed" };
         output::aside(&format!("note: this run {state}; it has only the trials that it has finished"));

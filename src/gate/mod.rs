@@ -1,8 +1,25 @@
-//! Figures and verdicts, from the rows of one cell.
+//! Figures and verdicts, from the rows of a cell and from its history.
 
+pub mod compare;
+pub mod early;
 mod figures;
+pub mod history;
 pub mod proof;
 mod threshold;
+pub mod trend;
 
 pub use figures::{cell_result, cell_results};
-pub use threshold::judge;
+pub use threshold::{judge, settle_early};
+
+/// What a trend or a comparison comes to.
+pub struct Judgement {
+    verdict: &'static str,
+    value: Option<f64>,
+    /// The grounds, and then any causes.
+    lines: Vec<String>,
+    details: Box<serde_json::Value>,
+}
+
+fn task_name((suite, task): (Option<&str>, &str), with_suite: bool) -> String {
+    suite.filter(|_| with_suite).map_or_else(|| task.to_owned(), |suite| format!("{suite}/{task}"))
+}

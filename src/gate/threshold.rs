@@ -1,9 +1,11 @@
 //! The threshold rule.
 
+use super::early::Watch;
 use super::figures::figure;
 use crate::rule::{Metric, Threshold};
-use crate::stats::SLACK;
+use crate::stats::{self, SLACK};
 use crate::store::run::{GateResult, Outcome, Row};
+use crate::store::trial::Status;
 use crate::text;
 
 /// The verdict of the step `gate` on the rows of one cell; `None` if there is no row.
@@ -56,6 +58,7 @@ pub fn judge(gate: &str, rule: &Threshold, rows: &[&Row]) -> Option<GateResult> 
         total,
         missing,
         cached,
+        details: serde_json::Value::Null,
     })
 }
 
@@ -75,4 +78,31 @@ fn distinct(value: f64, rule: &Threshold) -> String {
     let verdict = |value| compare(value, rule).1;
     let mut forms = (3..12).map(|digits| format!("{value:.digits$}"));
     forms.find(|shown| shown.parse().map(verdict) == Ok(verdict(value))).unwrap_or_else(|| value.to_string())
+}
+
+/// Replaces the verdict on the trials that ran by the one that was settled for all. `rows` include the skipped.
+pub fn settle_early(result: &mut GateResult, watch: &Watch, seed: u64, rows: &[&Row]) {
+    let skipped = rows.iter().filter(|row| row.status == Status::Skipped).count();
+    let Some(verdict) = watch.verdict().filter(|_| skipped > 0 && result.status != Outcome::Incomplete) else { return };
+    let saved = |read: fn(&Row) -> Option<f64>| {
+        stats::mean(rows.iter().filter_map(|row| read(row))).map(|each| each * skipped as f64)
+    };
+    let (seconds, dollars) = (saved(|row| row.duration_sec), saved(|row| row.usage.cost_usd));
+    let about = [seconds.map(text::seconds), dollars.map(|dollars| format!("${dollars:.2}"))]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join(" and ");
+    let (status, side) = match verdict {
+        "too_low" => (Outcome::Failed, "below the minimum"),
+        "too_high" => (Outcome::Failed, "above the maximum"),
+        _ => (Outcome::Passed, "within its limits"),
+    };
+    let (tasks, trials) = (text::count(watch.order.len(), "task"), text::count(skipped, "trial"));
+    result.message = format!(
+        "the mean is {side}, as was settled after {} of {tasks}; that saved {trials}, about {about}",
+        watch.seen
+    );
+    (result.status, result.verdict) = (status, verdict.to_owned());
+    result.details = serde_json::json!({"stopped_early": true, "seed": seed, "settled_after_tasks": watch.seen, "saved_trials": skipped, "saved_sec": seconds, "saved_usd": dollars});
 }

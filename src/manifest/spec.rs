@@ -10,6 +10,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value as Json;
 
 use super::schema::OneOrMany;
+use crate::rule::{Measure, Method};
 
 /// An evalwright pipeline: datasets, agents and sandboxes, and the steps that run and judge them.
 #[derive(JsonSchema)]
@@ -101,7 +102,7 @@ pub struct Agent {
     pub options: IndexMap<String, Json>,
     /// Variables for the agent. They enter the cache key, so use `secrets` for credentials.
     pub env: IndexMap<String, String>,
-    /// Names of host variables to pass to the agent. Their values stay out of keys, logs and the store.
+    /// Names of host variables to pass to the agent, or `NAME=$HOST_NAME`. Their values stay out of keys, logs and the store.
     pub secrets: Vec<String>,
     /// How many of this agent's trials may run at once. Default: no limit of its own.
     #[schemars(range(min = 1))]
@@ -168,6 +169,8 @@ pub struct Step {
     matrix: Option<Matrix>,
     /// A condition, such as `git.branch == 'main'`. Where it is false, the step is skipped.
     r#if: Option<String>,
+    /// For an `eval` step: the name that its history is kept under. After a rename, give it the old name.
+    history: Option<String>,
     /// Runs an agent on every task of a dataset.
     eval: Option<Eval>,
     /// Judges the results of an `eval` step.
@@ -321,6 +324,105 @@ pub struct Gate {
     /// The share of a cell's trials that may lack a score. Above it the gate is incomplete. Default: 0.
     #[schemars(range(min = 0, max = 1))]
     pub max_missing: Option<f64>,
+    /// Fails when a cell is worse than its baseline: one rule, or a list.
+    #[schemars(with = "OneOrMany<Compare>")]
+    pub compare: Option<IgnoredAny>,
+    /// Fails when a cell is getting worse over many runs: one rule, or a list.
+    #[schemars(with = "OneOrMany<Trend>")]
+    pub trend: Option<IgnoredAny>,
+    /// The branch whose runs are the history. Default: the current one, or a pull request's base.
+    pub branch: Option<String>,
+    /// `fail` makes a verdict of `inconclusive` fail the gate. Default: `warn`.
+    pub on_inconclusive: Option<OnDoubt>,
+    /// `fail` makes it fail when there is no earlier run to judge by. Default: `warn`.
+    pub on_no_history: Option<OnDoubt>,
+    /// Starts no more trials of a cell once its threshold on the mean is settled.
+    pub stop_early: bool,
+    /// For `stop_early`: decides the order of tasks. Default: 0.
+    pub seed: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+#[schemars(inline)]
+pub enum OnDoubt {
+    Warn,
+    Fail,
+}
+
+/// Tells drift from noise over many runs.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
+pub struct Trend {
+    /// How many runs to look at, this one included. Default: 10.
+    #[schemars(range(min = 2))]
+    pub last: Option<u32>,
+    /// The plain rule's limit on the slope per run. Default: 0.01.
+    #[schemars(range(min = 0))]
+    pub threshold: Option<f64>,
+    /// Replaces the gate's `branch`.
+    pub branch: Option<String>,
+    /// What to follow. For `cost`, `tokens` and `duration` up is bad, and limits are shares of the level. Default: `mean`.
+    pub metric: Option<Measure>,
+    /// Which rule decides. Default: `threshold`, the plain one, if its limit is given, and else `test`.
+    pub method: Option<Method>,
+    /// The test's rate of false alarms, shared among the gate's cells. Default: 0.05.
+    #[schemars(range(min = 0.000001, max = 0.5))]
+    pub alpha: Option<f64>,
+    /// The least change that the test reports. Default: 0.01.
+    #[schemars(range(min = 0))]
+    pub min_change: Option<f64>,
+    /// `fail` makes a verdict of `inconclusive` fail the gate. Default: `warn`.
+    pub on_inconclusive: Option<OnDoubt>,
+    /// `fail` makes it fail when there is no earlier run to judge by. Default: `warn`.
+    pub on_no_history: Option<OnDoubt>,
+}
+
+/// Holds a cell against a baseline, task by task.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
+pub struct Compare {
+    /// What to compare with. Default: the latest complete run on the gate's branch.
+    #[schemars(with = "Option<Baseline>")]
+    pub baseline: Option<IgnoredAny>,
+    /// The plain rule's limit on the drop. Default: 0.
+    #[schemars(range(min = 0))]
+    pub max_drop: Option<f64>,
+    /// The drop that a verdict of `no_regression` rules out. Default: 0.05.
+    #[schemars(range(min = 0))]
+    pub margin: Option<f64>,
+    /// How much a whole run's mean moves from day to day. Default: 0.
+    #[schemars(range(min = 0))]
+    pub run_sd: Option<f64>,
+    /// What to follow. For `cost`, `tokens` and `duration` up is bad, and limits are shares of the level. Default: `mean`.
+    pub metric: Option<Measure>,
+    /// Which rule decides. Default: `threshold`, the plain one, if its limit is given, and else `test`.
+    pub method: Option<Method>,
+    /// The test's rate of false alarms, shared among the gate's cells. Default: 0.05.
+    #[schemars(range(min = 0.000001, max = 0.5))]
+    pub alpha: Option<f64>,
+    /// The least change that the test reports. Default: 0.01.
+    #[schemars(range(min = 0))]
+    pub min_change: Option<f64>,
+    /// `fail` makes a verdict of `inconclusive` fail the gate. Default: `warn`.
+    pub on_inconclusive: Option<OnDoubt>,
+    /// `fail` makes it fail when there is no earlier run to judge by. Default: `warn`.
+    pub on_no_history: Option<OnDoubt>,
+}
+
+/// One of these.
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
+#[expect(dead_code, reason = "gives the schema; it is read with its places in the file")]
+struct Baseline {
+    /// The latest complete run on this branch.
+    branch: Option<String>,
+    /// The run with this id.
+    run: Option<String>,
+    /// The cell of this run that has these values in place of its own, such as `{agent: old}`.
+    cell: Option<IndexMap<String, Json>>,
 }
 
 /// Inclusive limits on a figure.

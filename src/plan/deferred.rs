@@ -139,7 +139,8 @@ impl Deferred {
     }
 }
 
-const STATUSES: [Outcome; 4] = [Outcome::Passed, Outcome::Failed, Outcome::Incomplete, Outcome::Skipped];
+const STATUSES: [Outcome; 5] =
+    [Outcome::Passed, Outcome::Failed, Outcome::Inconclusive, Outcome::Incomplete, Outcome::Skipped];
 
 /// The word in `.status == 'success'` or `.status in ['success']`, if no status is called that.
 fn unknown_status(rest: &str) -> Option<&str> {

@@ -18,7 +18,7 @@ use crate::manifest::scope::{Scope, mentions};
 use crate::manifest::spec::{self, AgentKind, LocalNetwork, SandboxKind};
 use crate::manifest::{self, Manifest, template};
 use crate::sandbox::Settings;
-use crate::secret::{Env, Setting};
+use crate::secret::{Env, Setting, is_variable_name};
 use crate::tree::{Depth, Rules, Tree};
 
 const BUILT_IN_AGENTS: [(&str, AgentKind); 2] = [("oracle", AgentKind::Oracle), ("nop", AgentKind::Nop)];
@@ -58,7 +58,12 @@ impl<'a> Entries<'a> {
         Self {
             manifest,
             depth,
-            declared_secrets: lists.iter().flat_map(Node::items).filter_map(Node::text).map(str::to_owned).collect(),
+            declared_secrets: lists
+                .iter()
+                .flat_map(Node::items)
+                .filter_map(Node::text)
+                .map(|entry| secret_names(entry).1.to_owned())
+                .collect(),
             folders: Vec::new(),
             placement: Placement::new(depth),
             request,
@@ -132,7 +137,7 @@ impl<'a> Entries<'a> {
                 if kind == AgentKind::Oracle { Kind::Oracle } else { Kind::Nop }
             }
         };
-        self.declared_secrets.extend(spec.secrets.iter().cloned());
+        self.declared_secrets.extend(spec.secrets.iter().map(|entry| secret_names(entry).1.to_owned()));
         let options = spec.options.into_iter().collect();
         let agent = Agent {
             kind,
@@ -210,13 +215,21 @@ pub fn misplaced(entry: &Node, keys: &[&str], owner: &str, diagnostics: &mut Dia
     }
 }
 
+/// The agent's name for a secret and the host's, from `NAME` or `NAME=$HOST_NAME`.
+fn secret_names(entry: &str) -> (&str, &str) {
+    entry.split_once("=$").filter(|(_, host)| is_variable_name(host)).unwrap_or((entry, entry))
+}
+
 fn agent_env(entry: &Node, diagnostics: &mut Diagnostics) -> Env {
     let plain = entry.get("env").map_or(&[][..], Node::fields).iter();
     let plain = plain.filter_map(|field| {
         Some((field.key.as_str(), &field.key_span, Setting::Plain(field.value.text()?.to_owned())))
     });
     let secret = entry.get("secrets").map_or(&[][..], Node::items).iter();
-    let secret = secret.filter_map(|name| Some((name.text()?, &name.span, Setting::Secret(name.text()?.to_owned()))));
+    let secret = secret.filter_map(|entry| {
+        let (name, host) = secret_names(entry.text()?);
+        Some((name, &entry.span, Setting::Secret(host.to_owned())))
+    });
     let mut env = Env::new();
     for field in entry.get("env").map_or(&[][..], Node::fields) {
         if let Some(name) = field.value.text().and_then(|text| text.strip_prefix("${")?.strip_suffix('}')) {
@@ -228,7 +241,7 @@ fn agent_env(entry: &Node, diagnostics: &mut Diagnostics) -> Env {
         }
     }
     for (name, span, setting) in plain.chain(secret) {
-        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+        if !is_variable_name(name) {
             // Not quoted: it may be a secret's value, written where its name belongs.
             diagnostics.push(Diagnostic::error("a variable's name has only letters, digits and `_`").at(span));
         } else if matches!(env.insert(name.to_owned(), setting), Some(Setting::Plain(_))) {

@@ -83,7 +83,7 @@ impl History {
         // A damaged run only makes a reason vaguer, and `runs` reports it.
         let runs = store.runs(&ids[..ids.len().min(RUNS_SEARCHED)], drop)?;
         for Run { run_id, .. } in runs.iter().filter(|run| run.pipeline == plan.name) {
-            for row in Row::read_all(&store.run_folder(run_id)).unwrap_or_default() {
+            for row in Row::read_all(&store.run_folder(run_id), drop).unwrap_or_default() {
                 let (Some(known), Some(dir)) = (earlier.get_mut(&row.task), row.dir) else { continue };
                 if seen.insert((row.task, row.step.clone(), row.cell.clone())) {
                     known.push(Earlier {

@@ -8,7 +8,7 @@ use crate::agent::Kind;
 use crate::diagnostic::Diagnostic;
 use crate::manifest::node::{Field, Node};
 use crate::manifest::{self, spec};
-use crate::rule::{Metric, Threshold};
+use crate::rule::{Baseline, Metric, Threshold};
 use crate::store::run::CellValues;
 
 impl Compiler<'_> {
@@ -17,7 +17,8 @@ impl Compiler<'_> {
             manifest::read::<spec::Gate>(body, &["steps", &draft.step.key, "gate"], draft.scope, self.diagnostics);
         let spec = spec?;
         let written = node.get("threshold").map_or(&[][..], Node::one_or_many);
-        if written.is_empty() && !node.has_errors() {
+        let others = ["compare", "trend"].iter().filter_map(|key| node.get(key)).flat_map(Node::one_or_many).count();
+        if written.is_empty() && others == 0 && !node.has_errors() {
             let error = Diagnostic::error(format!("gate `{}` has no rule", draft.step.key)).at(&draft.step.key_span);
             self.diagnostics.push(error.hint("add one, such as `threshold: {min: 0.5}`"));
         }
@@ -27,7 +28,7 @@ impl Compiler<'_> {
             .filter_map(|rule| Some((self.diagnostics.keep(threshold(rule, max_missing))??, rule)))
             .collect();
 
-        let of = self.outline.find(&spec.of?)?;
+        let of = self.outline.find(spec.of.as_ref()?)?;
         if self.outline.graph[of].value.get("eval").is_none() && !self.outline.graph[of].value.has_errors() {
             let message = format!("a gate judges an `eval` step, and `{}` is not one", compiled[of].name);
             self.diagnostics.push(Diagnostic::error(message).at(node.span_of("of")));
@@ -42,7 +43,25 @@ impl Compiler<'_> {
                     .map(|unfit| unfit.at(written.span_of("metric"))),
             );
         }
-        Some(Gate { of, cells, rules: rules.into_iter().map(|(rule, _)| rule).collect() })
+        let is_one_mean =
+            others == 0 && written.len() == 1 && rules.iter().all(|(rule, _)| rule.metric == Metric::Mean);
+        if spec.stop_early && !is_one_mean {
+            let error = Diagnostic::error("`stop_early` needs the gate's only rule to be one threshold on the mean")
+                .at(node.span_of("stop_early"));
+            self.diagnostics
+                .push(error.hint("a cell that stops early has a biased mean, which no other rule could use"));
+        }
+        let judged: Vec<_> = cells.iter().map(|index| &compiled[of].cells[*index]).collect();
+        Some(Gate {
+            of,
+            rules: rules.into_iter().map(|(rule, _)| rule).collect(),
+            comparisons: self.comparisons(&spec, &node, &compiled[of], &judged),
+            trends: self.trends(&spec, &node, &compiled[of], &judged),
+            cells,
+            max_missing,
+            stop_early: spec.stop_early.then(|| spec.seed.unwrap_or(0)),
+            span: draft.step.key_span.clone(),
+        })
     }
 
     /// Those that agree with `where`, and with the gate's own cell on the axes that both have.
@@ -81,6 +100,23 @@ impl Compiler<'_> {
         }
         Some(chosen)
     }
+}
+
+/// The error for a cell that one gate would stop early and another needs whole.
+pub(super) fn shared_early_stops(graph: &DiGraph<Step, ()>) -> Option<Diagnostic> {
+    let gates: Vec<_> = graph
+        .node_weights()
+        .flat_map(|step| step.cells.iter().filter_map(move |cell| Some((&step.name, cell.gate()?))))
+        .collect();
+    gates.iter().filter(|(_, gate)| gate.stop_early.is_some()).find_map(|(name, gate)| {
+        let needs_it = |other: &Gate| {
+            other.cells.iter().any(|cell| gate.cells.contains(cell))
+                || other.comparisons.iter().any(|rule| matches!(rule.baseline, Baseline::Cell(_)))
+        };
+        let (other, _) =
+            gates.iter().find(|(_, other)| !std::ptr::eq(*other, *gate) && other.of == gate.of && needs_it(other))?;
+        Some(Diagnostic::error(format!("`{name}` would stop early a cell that `{other}` needs whole")).at(&gate.span))
+    })
 }
 
 /// `None` if it has an error that has been reported.

@@ -138,7 +138,8 @@ impl Part {
         for (name, setting) in env {
             match setting {
                 Setting::Plain(value) => self.set(&format!("{prefix}.{name}"), Digest::of(value)),
-                Setting::Secret(source) => self.set(&format!("{prefix}.{name}"), format!("secret {source}")),
+                // Which host variable holds it matters no more than its value.
+                Setting::Secret(_) => self.set(&format!("{prefix}.{name}"), format!("secret {name}")),
             }
         }
     }

@@ -10,6 +10,7 @@ mod eval;
 pub mod explain;
 mod gate;
 mod graph;
+mod history_rules;
 pub mod images;
 pub mod job;
 pub mod key;
@@ -33,7 +34,7 @@ use crate::job::Job;
 use crate::manifest::node::{Field, Node};
 use crate::manifest::scope::Scope;
 use crate::manifest::{Manifest, spec};
-use crate::rule::Threshold;
+use crate::rule::{CompareRule, Threshold, TrendRule};
 use crate::store::run::CellValues;
 use deferred::{Condition, Deferred};
 use entries::Entries;
@@ -49,6 +50,7 @@ pub struct Request<'a> {
     pub vars: &'a [(String, String)],
     /// Only these steps and what they need; all if empty.
     pub steps: &'a [String],
+    pub refresh: bool,
     /// For datasets that name no registry of their own.
     pub registry: Registry,
     /// Added to that of every dataset.
@@ -74,6 +76,8 @@ pub struct Step {
     pub name: String,
     /// `eval`, `gate` or `run`.
     pub kind: &'static str,
+    /// The name that its history is kept under, where that is not its own.
+    pub history: Option<String>,
     pub cells: Vec<Cell>,
 }
 
@@ -118,6 +122,13 @@ pub struct Gate {
     /// Which of that step's cells it judges.
     pub cells: Vec<usize>,
     pub rules: Vec<Threshold>,
+    pub comparisons: Vec<CompareRule>,
+    pub trends: Vec<TrendRule>,
+    pub max_missing: f64,
+    /// The seed of the order of tasks, if it stops its cells early.
+    pub stop_early: Option<u64>,
+    /// Where the gate is written.
+    pub span: Span,
 }
 
 impl Plan {
@@ -128,6 +139,10 @@ impl Plan {
         needs
     }
 
+    pub fn gates(&self) -> impl Iterator<Item = &Gate> {
+        self.graph.node_weights().flat_map(|step| &step.cells).filter_map(Cell::gate)
+    }
+
     /// The folder that `run` steps start in.
     pub fn folder(&self) -> &Path {
         self.path.parent().unwrap_or(&self.path)
@@ -135,6 +150,13 @@ impl Plan {
 }
 
 impl Cell {
+    pub fn gate(&self) -> Option<&Gate> {
+        match &self.work {
+            Work::Gate(gate) => Some(gate),
+            _ => None,
+        }
+    }
+
     pub fn eval(&self) -> Option<&Eval> {
         match &self.work {
             Work::Eval(eval) => Some(eval),
@@ -157,18 +179,22 @@ pub fn compile(request: &Request, loader: &mut Loader, lock: &mut Lock, diagnost
     };
 
     // Evals first, since a gate needs the cells of the step that it judges.
-    let mut graph =
-        outline.graph.map(|_, field| Step { name: field.key.clone(), kind: "", cells: Vec::new() }, |_, ()| ());
+    let mut graph = outline
+        .graph
+        .map(|_, field| Step { name: field.key.clone(), kind: "", history: None, cells: Vec::new() }, |_, ()| ());
     let (gates, others): (Vec<_>, Vec<_>) =
         graph.node_indices().partition(|index| outline.graph[*index].value.get("gate").is_some());
     for index in others.into_iter().chain(gates) {
         (graph[index].kind, graph[index].cells) = compiler.step(index, &graph);
+        graph[index].history = compiler.history(outline.graph[index]);
     }
     let Compiler { mut entries, diagnostics, .. } = compiler;
     if request.steps.is_empty() {
         entries.check_unused(diagnostics);
     }
     skip_dependents(&mut graph);
+    diagnostics.extend(gate::shared_early_stops(&graph));
+    diagnostics.extend(shared_histories(&graph, &outline));
 
     let jobs = || graph.node_weights().flat_map(|step| &step.cells).filter_map(Cell::eval).flat_map(|eval| &eval.jobs);
     let secrets = jobs().flat_map(|job| job.secrets()).cloned().chain(entries.declared_secrets.clone()).collect();
@@ -179,6 +205,19 @@ pub fn compile(request: &Request, loader: &mut Loader, lock: &mut Lock, diagnost
     let notes = entries.placement.notes();
     let (name, path, revision) = (manifest.name.clone(), manifest.path.clone(), manifest.revision.clone());
     (!diagnostics.has_errors()).then_some(Plan { name, path, revision, graph, secrets, hidden, notes })
+}
+
+/// Two steps with one history would be taken for one cell run twice.
+fn shared_histories(graph: &DiGraph<Step, ()>, outline: &Outline) -> Option<Diagnostic> {
+    let mut seen = std::collections::HashMap::new();
+    graph.node_indices().filter(|index| graph[*index].kind == "eval").find_map(|index| {
+        let step = &graph[index];
+        let other = seen.insert(step.history.as_ref().unwrap_or(&step.name), &step.name)?;
+        Some(
+            Diagnostic::error(format!("`{other}` and `{}` keep their history under one name", step.name))
+                .at(&outline.graph[index].key_span),
+        )
+    })
 }
 
 /// A step that needs one which is known to be skipped is known to be skipped too.
@@ -244,6 +283,19 @@ impl Compiler<'_> {
         }
         self.diagnostics.extend(eval::equal_cells(step, &cells));
         (kind, cells)
+    }
+
+    fn history(&mut self, step: &Field) -> Option<String> {
+        if step.value.get("eval").is_none() {
+            entries::misplaced(&step.value, &["history"], "an `eval` step", self.diagnostics);
+        }
+        crate::manifest::read(
+            step.value.get("history")?,
+            &["steps", &step.key, "history"],
+            &self.manifest.scope,
+            self.diagnostics,
+        )
+        .0
     }
 
     fn kind<'n>(&mut self, step: &'n Field) -> Option<(&'static str, &'n Node)> {

@@ -4,6 +4,7 @@
 pub mod datasets;
 pub mod graph;
 pub mod harbor;
+pub mod history;
 pub mod plan;
 pub mod progress;
 pub mod proof;
@@ -31,7 +32,7 @@ fn outcome_style(outcome: Outcome) -> Style {
     match outcome {
         Outcome::Passed => GOOD,
         Outcome::Failed => BAD,
-        Outcome::Incomplete => DOUBTFUL,
+        Outcome::Inconclusive | Outcome::Incomplete => DOUBTFUL,
         Outcome::Skipped => DIM,
     }
 }

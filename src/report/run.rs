@@ -123,12 +123,14 @@ fn errors(rows: &[Row]) -> String {
 fn gates(run: &Run) -> String {
     let mut out = String::new();
     let mut line = |status: Outcome, name: &str, message: &str| {
-        let word = paint(outcome_style(status), format!("{:<10}", status.name()));
+        let word = paint(outcome_style(status), format!("{:<12}", status.name()));
+        let (grounds, causes) = message.split_once('\n').unwrap_or((message, ""));
         let _ = writeln!(
             out,
             "{word}  {}",
-            text::one_line(&[name, message].join(if message.is_empty() { "" } else { ": " }))
+            text::one_line(&[name, grounds].join(if grounds.is_empty() { "" } else { ": " }))
         );
+        causes.lines().for_each(|cause| _ = writeln!(out, "{:16}{}", "", text::one_line(cause)));
     };
     for step in &run.steps {
         let verdicts: Vec<_> = run.gates.iter().filter(|gate| gate.step == step.name).collect();

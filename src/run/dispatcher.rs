@@ -128,18 +128,28 @@ impl<'a> Dispatcher<'a> {
             if self.is_stopping() {
                 self.queue.drain().into_iter().for_each(|trial| self.abandon(trial));
             }
-            let Some(step) = self.ledger.begin_next_step() else { break };
-            for (number, cell) in self.ledger.plan.graph[step].cells.iter().enumerate() {
-                self.start_cell(step, number, cell, lines);
+            if let Some(step) = self.ledger.begin_next_step() {
+                for (number, cell) in self.ledger.plan.graph[step].cells.iter().enumerate() {
+                    self.start_cell(step, number, cell, lines);
+                }
+            } else if let Some(trial) = self.queue.take() {
+                self.launch(trial);
+            } else {
+                break;
             }
         }
-        while let Some(index) = self.queue.take() {
-            let trial = &self.ledger.trials[index];
-            let backend = self.sandboxes.get(&trial.job.sandbox);
-            let turn =
-                worker::take_turn(self.shared.clone(), backend, trial.job.clone(), trial.attempt, trial.eval.max_age);
-            self.tasks.spawn(async move { Done::Turn(index, turn.await) });
+    }
+
+    fn launch(&mut self, index: usize) {
+        if self.ledger.is_settled(index) {
+            self.queue.release(self.lane(index));
+            return self.ledger.record_unmade(index, Status::Skipped, "its gate's verdict was settled early");
         }
+        let trial = &self.ledger.trials[index];
+        let backend = self.sandboxes.get(&trial.job.sandbox);
+        let turn =
+            worker::take_turn(self.shared.clone(), backend, trial.job.clone(), trial.attempt, trial.eval.max_age);
+        self.tasks.spawn(async move { Done::Turn(index, turn.await) });
     }
 
     fn start_cell(&mut self, step: NodeIndex, number: usize, cell: &Cell, lines: &mpsc::Sender<Line>) {

@@ -8,11 +8,13 @@ use std::time::Duration;
 use indexmap::IndexSet;
 use petgraph::graph::NodeIndex;
 
+use super::judge::Judge;
 use super::rows;
 use crate::event::{Event, Observer};
+use crate::gate::early::Watch;
 use crate::plan::cache::Planned;
 use crate::plan::deferred::{Condition, StepView};
-use crate::plan::{Gate, Plan, Work};
+use crate::plan::{Cell, Gate, Plan, Work};
 use crate::store::Index;
 use crate::store::run::{Counts, GateResult, Outcome, Row, StepResult};
 use crate::store::trial::{Status, Trial};
@@ -53,6 +55,9 @@ pub struct Ledger<'a> {
     /// The cells that did not get all they should, and those that a gate has judged.
     incomplete: HashSet<CellId>,
     judged: HashSet<CellId>,
+    judge: Judge<'a>,
+    /// For the cells that a gate may stop early.
+    watches: HashMap<CellId, Watch>,
     warnings: IndexSet<String>,
     spent_usd: Option<f64>,
     /// `None` once it could not be written.
@@ -61,11 +66,38 @@ pub struct Ledger<'a> {
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(plan: &'a Plan, trials: &'a [Planned<'a>], index: Index, observer: &'a mut dyn Observer) -> Self {
+    pub fn new(
+        plan: &'a Plan,
+        trials: &'a [Planned<'a>],
+        judge: Judge<'a>,
+        index: Index,
+        observer: &'a mut dyn Observer,
+    ) -> Self {
         let mut cells = HashMap::new();
         for (at, trial) in trials.iter().enumerate() {
             let (range, left) = cells.entry((trial.step, trial.cell_number)).or_insert((at..at, 0));
             (range.end, *left) = (at + 1, *left + 1);
+        }
+        let mut watches = HashMap::new();
+        // A gate that may be skipped must not leave a cell cut short and unjudged.
+        let certain = plan
+            .graph
+            .node_weights()
+            .flat_map(|step| &step.cells)
+            .filter(|cell| matches!(cell.condition, Condition::Always));
+        for (gate, seed, rule) in
+            certain.filter_map(Cell::gate).filter_map(|gate| Some((gate, gate.stop_early?, gate.rules.first()?)))
+        {
+            for id in gate.cells.iter().map(|cell| (gate.of, *cell)) {
+                watches.insert(
+                    id,
+                    Watch::new(
+                        rule,
+                        seed,
+                        cells[&id].0.clone().map(|index| (index, trials[index].job.task.name.as_str())),
+                    ),
+                );
+            }
         }
         let state = |step| StepState {
             needs_left: plan.needs(step).len(),
@@ -81,6 +113,8 @@ impl<'a> Ledger<'a> {
             ready: plan.graph.node_indices().filter(|step| plan.needs(*step).is_empty()).collect(),
             incomplete: HashSet::new(),
             judged: HashSet::new(),
+            judge,
+            watches,
             warnings: IndexSet::new(),
             spent_usd: None,
             index: Some(index),
@@ -109,7 +143,7 @@ impl<'a> Ledger<'a> {
         self.plan.needs(step).into_iter().find_map(|need| {
             let name = &self.plan.graph[need].name;
             let how = match self.steps[need.index()].outcome? {
-                Outcome::Passed => return None,
+                Outcome::Passed | Outcome::Inconclusive => return None,
                 // How many scores may be missing is for a gate to say.
                 Outcome::Incomplete if self.plan.graph[need].kind == "eval" => return None,
                 Outcome::Incomplete => "is incomplete",
@@ -135,8 +169,9 @@ impl<'a> Ledger<'a> {
         self.rows[self.trials_of(cell)].iter().flatten().collect()
     }
 
-    /// The trials of a cell, each of which must now get a row.
-    pub fn begin_trials(&mut self, step: NodeIndex, cell: usize) -> Range<usize> {
+    /// The trials of a cell, in the order to launch them. Each must now get a row.
+    pub fn begin_trials(&mut self, step: NodeIndex, cell: usize) -> Vec<usize> {
+        let shuffled = self.watches.get(&(step, cell)).map(|watch| watch.order.concat());
         let range = self.trials_of((step, cell));
         let to_run = self.trials[range.clone()].iter().filter(|trial| trial.may_run()).count();
         let step = &self.plan.graph[step];
@@ -147,7 +182,14 @@ impl<'a> Ledger<'a> {
             total: range.len(),
             to_run,
         });
-        range
+        shuffled.unwrap_or_else(|| range.collect())
+    }
+
+    /// Whether the trial's cell has had its verdict settled, so that it need not run.
+    pub fn is_settled(&self, index: usize) -> bool {
+        self.watches
+            .get(&(self.trials[index].step, self.trials[index].cell_number))
+            .is_some_and(|watch| watch.verdict().is_some())
     }
 
     /// Counts a try that was paid for, whether or not it becomes a row.
@@ -195,8 +237,10 @@ impl<'a> Ledger<'a> {
             row: &row,
             was_to_run: self.trials[index].may_run(),
         });
-        let skipped = (row.status == Status::Skipped).then(|| row.message.clone());
         self.rows[index] = Some(row);
+        if let Some(watch) = self.watches.get_mut(&id) {
+            watch.advance(|index| self.rows[index].as_ref());
+        }
         let left = self.cells.get_mut(&id).map_or(0, |(_, left)| {
             *left -= 1;
             *left
@@ -205,7 +249,8 @@ impl<'a> Ledger<'a> {
             return;
         }
         let rows = self.rows_of(id);
-        match (skipped, rows.iter().filter(|row| row.score.is_none()).count()) {
+        let skipped = rows.iter().all(|row| row.status == Status::Skipped).then(|| rows[0].message.clone());
+        match (skipped, rows.iter().filter(|row| row.score.is_none() && row.status != Status::Skipped).count()) {
             (Some(reason), _) => self.end_cell(id.0, id.1, Outcome::Skipped, reason),
             (None, 0) => self.end_cell(id.0, id.1, Outcome::Passed, None),
             (None, missing) => {
@@ -225,13 +270,15 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn judge(&mut self, step: NodeIndex, cell: usize, gate: &Gate) {
-        let name = &self.plan.graph[step].name;
-        let mut results = Vec::new();
-        for judged in gate.cells.iter().map(|cell| (gate.of, *cell)) {
-            self.judged.insert(judged);
-            let mut rows = self.rows_of(judged);
-            rows.retain(|row| row.status != Status::Skipped);
-            results.extend(gate.rules.iter().filter_map(|rule| gate::judge(name, rule, &rows)));
+        let of = &self.plan.graph[gate.of];
+        let cells: Vec<_> = (0..of.cells.len())
+            .map(|cell| (self.rows_of((gate.of, cell)), self.watches.get(&(gate.of, cell))))
+            .collect();
+        let results = self.judge.judge(&self.plan.graph[step].name, gate, of, &cells);
+        self.judged.extend(gate.cells.iter().map(|cell| (gate.of, *cell)));
+        self.judge.warnings().iter().for_each(|warning| self.warn(warning));
+        for doubt in results.iter().filter(|result| result.status == Outcome::Inconclusive) {
+            self.warn(&format!("{}: {}", text::step_and_cell(&doubt.step, &doubt.target), doubt.message));
         }
         let outcome = results.iter().map(|result| result.status).max();
         self.steps[step.index()].gates.extend(results);
@@ -291,6 +338,7 @@ impl<'a> Ledger<'a> {
             name: graph[step].name.clone(),
             kind: graph[step].kind.to_owned(),
             needs: self.plan.needs(step).into_iter().map(|need| graph[need].name.clone()).collect(),
+            history: graph[step].history.clone(),
             status: state.outcome.unwrap_or(Outcome::Incomplete),
             message: (!state.messages.is_empty()).then(|| text::some_of(state.messages.iter().cloned().collect(), 3)),
             logs: state.logs.clone(),

@@ -3,6 +3,7 @@
 
 mod command;
 mod dispatcher;
+mod judge;
 mod ledger;
 mod queue;
 mod rows;
@@ -27,6 +28,7 @@ use crate::store::trial::Status;
 use crate::store::{self, Store};
 use crate::{text, trial};
 use dispatcher::Dispatcher;
+use judge::Judge;
 use ledger::Ledger;
 use sandboxes::Sandboxes;
 pub use session::{Command, Session};
@@ -34,8 +36,8 @@ pub use session::{Command, Session};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Nothing was started.
-    #[error("a secret is missing")]
-    MissingSecrets(Diagnostics),
+    #[error("a secret or a baseline is missing")]
+    Unready(Diagnostics),
     /// Nothing was started.
     #[error(transparent)]
     Store(#[from] store::Error),
@@ -60,9 +62,17 @@ pub async fn execute(
     let (mut run, freshness) = (session.run, session.freshness);
     let survey = cache::survey(plan, store, freshness)?;
     let secrets = Secrets::from_host(&plan.secrets);
-    let missing = missing_secrets(&survey.trials, &secrets);
+    let mut missing = missing_secrets(&survey.trials, &secrets);
+    for id in judge::named_baselines(plan) {
+        let found = store.run_ids()?.iter().filter(|other| other.starts_with(id)).count();
+        let error = || {
+            Diagnostic::error(format!("the baseline `{id}` names {} of the store", text::count(found, "run")))
+                .hint("`evalwright runs` lists them")
+        };
+        missing.extend((found != 1).then(error));
+    }
     if missing.has_errors() {
-        return Err(Error::MissingSecrets(missing));
+        return Err(Error::Unready(missing));
     }
 
     let cancel = interrupt.child_token();
@@ -85,7 +95,7 @@ pub async fn execute(
 
     let context =
         Arc::new(trial::Context { run_id: run.run_id.clone(), store: store.clone(), scratch, secrets, cancel });
-    let mut ledger = Ledger::new(plan, &survey.trials, index, observer);
+    let mut ledger = Ledger::new(plan, &survey.trials, Judge::new(plan, &run, store), index, observer);
     survey.warnings.iter().for_each(|warning| ledger.warn(warning));
     let shared = worker::Shared { context: context.clone(), freshness };
     let results = Dispatcher::new(ledger, shared, &sandboxes, n_concurrent).run(outages).await;

@@ -1,6 +1,9 @@
 //! Pure functions on scores. Tasks are the unit: attempts at one task are not independent evidence.
 
-use statrs::distribution::{ContinuousCDF, StudentsT};
+pub mod compare;
+pub mod early;
+mod student;
+pub mod trend;
 
 /// Limits are met with this much to spare, so that rounding in a sum decides nothing.
 pub const SLACK: f64 = 1e-9;
@@ -13,6 +16,60 @@ pub fn is_pass(score: f64) -> bool {
 pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let (sum, count) = values.into_iter().fold((0.0, 0), |(sum, count), value| (sum + value, count + 1));
     (count > 0).then(|| sum / f64::from(count))
+}
+
+fn is_binary(score: f64) -> bool {
+    score == 0.0 || score == 1.0
+}
+
+/// Which way is better, and what limits are measured in.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sense {
+    /// Up is good, and limits are in its own units.
+    Score,
+    /// Up is bad, and limits are shares of its level, so that one default suits dollars and tokens alike.
+    Burden,
+}
+
+impl Sense {
+    pub fn sign(self) -> f64 {
+        if self == Self::Score { 1.0 } else { -1.0 }
+    }
+
+    fn scale(self, level: Option<f64>) -> f64 {
+        level.filter(|level| self == Self::Burden && *level > 0.0).unwrap_or(1.0)
+    }
+}
+
+/// One task's attempts in one run; at least one.
+#[derive(Clone, Copy, Default)]
+pub struct Sample {
+    sum: f64,
+    count: u32,
+    has_fraction: bool,
+}
+
+impl Sample {
+    pub fn add(&mut self, value: f64) {
+        *self = self.with(value);
+    }
+
+    pub fn with(self, value: f64) -> Self {
+        Self { sum: self.sum + value, count: self.count + 1, has_fraction: self.has_fraction || !is_binary(value) }
+    }
+
+    pub fn mean(&self) -> f64 {
+        self.sum / f64::from(self.count)
+    }
+}
+
+/// For pass-or-fail scores, the variance of one more flipped trial. It keeps a few flips, or none, from
+/// looking certain.
+fn flip_variance<'a>(samples: impl IntoIterator<Item = &'a Sample>, sense: Sense) -> f64 {
+    let attempts = samples
+        .into_iter()
+        .map(|sample| (sense == Sense::Score && !sample.has_fraction).then_some(f64::from(sample.count)));
+    attempts.collect::<Option<Vec<_>>>().and_then(mean).map_or(0.0, |attempts| attempts.powi(-2))
 }
 
 /// The scores of each task's attempts. No task is empty.
@@ -31,15 +88,15 @@ pub fn mean_of_tasks(tasks: &ByTask) -> Option<f64> {
 /// Student's, which needs two tasks.
 pub fn interval(tasks: &ByTask) -> Option<[f64; 2]> {
     let (center, n) = (mean_of_tasks(tasks)?, tasks.len() as f64);
-    let is_binary = |score: f64| score == 0.0 || score == 1.0;
     if task_means(tasks).all(is_binary) {
         return Some(wilson(center, n));
     }
     let scores = || tasks.iter().flatten().copied();
-    // The variance of one more flipped trial keeps a few equal means from looking certain.
-    let flip = if scores().all(is_binary) { (n / scores().count() as f64).powi(2) } else { 0.0 };
+    let samples: Vec<_> =
+        tasks.iter().map(|scores| scores.iter().fold(Sample::default(), |sample, score| sample.with(*score))).collect();
+    let flip = flip_variance(&samples, Sense::Score);
     let squares: f64 = task_means(tasks).map(|value| (value - center).powi(2)).sum();
-    let half = StudentsT::new(0.0, 1.0, n - 1.0).ok()?.inverse_cdf(0.975) * ((flip + squares) / (n * (n - 1.0))).sqrt();
+    let half = (n > 1.0).then(|| student::quantile(0.975, n - 1.0))? * ((flip + squares) / (n * (n - 1.0))).sqrt();
     let bounds = [center - half, center + half];
     Some(if scores().all(|score| (0.0..=1.0).contains(&score)) {
         bounds.map(|bound| bound.clamp(0.0, 1.0))

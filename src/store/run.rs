@@ -51,13 +51,15 @@ impl Run {
     }
 }
 
-/// How a run, step or gate ended. Only a step can be skipped.
+/// How a run, step or gate ended. Only a step can be skipped, and a run is never inconclusive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     // In rising order of weight: the whole takes the outcome of its heaviest part.
     Skipped,
     Passed,
+    /// A gate that can tell neither way. It holds nothing back.
+    Inconclusive,
     Incomplete,
     Failed,
 }
@@ -67,6 +69,7 @@ impl Outcome {
         match self {
             Self::Skipped => "skipped",
             Self::Passed => "passed",
+            Self::Inconclusive => "inconclusive",
             Self::Incomplete => "incomplete",
             Self::Failed => "failed",
         }
@@ -164,6 +167,8 @@ pub struct StepResult {
     /// `eval`, `gate` or `run`.
     pub kind: String,
     pub needs: Vec<String>,
+    /// The name that its history is kept under, where that is not its own.
+    pub history: Option<String>,
     pub status: Outcome,
     pub message: Option<String>,
     /// The output of a `run` step's cells, relative to the store.
@@ -211,4 +216,6 @@ pub struct GateResult {
     pub total: usize,
     pub missing: usize,
     pub cached: usize,
+    /// For a trend or a comparison, what its command prints; for an early stop, what was saved.
+    pub details: Json,
 }

@@ -30,8 +30,8 @@ impl Run {
 }
 
 impl Row {
-    /// The rows of the run in `folder`. A last line that a crash cut short is no row.
-    pub fn read_all(folder: &Path) -> Result<Vec<Self>, Error> {
+    /// The rows of the run in `folder`. A last line that a crash cut short is no row, and `torn` hears of it.
+    pub fn read_all(folder: &Path, mut torn: impl FnMut(String)) -> Result<Vec<Self>, Error> {
         let path = folder.join(INDEX);
         let mut file = match File::open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -43,10 +43,21 @@ impl Row {
             if file.read_until(b'\n', &mut line).map_err(failed("read", &path))? == 0 {
                 break;
             }
-            match serde_json::from_slice(&line) {
+            match serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line)) {
                 Ok(row) => rows.push(row),
-                Err(_) if !line.ends_with(b"\n") || line.trim_ascii().is_empty() => {}
-                Err(error) => return Err(Error::Damaged { path, reason: format!("row {number}: {error}") }),
+                Err(_) if line.trim_ascii().is_empty() => {}
+                Err(error) if error.is_eof() && !line.ends_with(b"\n") => {
+                    torn(format!("{}:{number}: the last row is cut short, and is left out", crate::text::path(&path)))
+                }
+                Err(error) => {
+                    return Err(Error::Damaged {
+                        path,
+                        reason: format!(
+                            "line {number}: {}",
+                            error.to_string().split(" at line ").next().unwrap_or_default()
+                        ),
+                    });
+                }
             }
         }
         Ok(rows)

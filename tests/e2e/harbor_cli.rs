@@ -139,3 +139,45 @@ fn harbors_own_models_load_an_export_and_its_viewer_opens_it() {
     assert_eq!(seen["valid"], json!({"fails": true, "outage": false, "solves": true, "steps": true, "wrecks": false}));
     assert_eq!((&seen["jobs"], &seen["trials"], &seen["test_log"]), (&json!(["ours"]), &json!(10), &json!(true)));
 }
+
+#[test]
+fn the_agents_key_does_not_replace_the_judges() {
+    let mut project = Project::new(need!(rig::any()));
+    project.set_env("API_KEY", "of-the-judge");
+    let test = "[ \"$API_KEY $(cat seen)\" = 'of-the-judge of-the-agent' ] && echo 1 >/logs/verifier/reward.txt\n";
+    project.task_testing("a", test).write("tasks/a/solution/solve.sh", "echo $API_KEY >seen");
+    let flags = format!("-p tasks -e {} --ae API_KEY=of-the-agent --ve API_KEY=${{API_KEY}}", project.sandbox.name());
+    assert_eq!(project.run(&flags, 0)["trials"][0]["score"], 1.0);
+}
+
+#[test]
+fn what_would_be_stored_or_dropped_is_refused() {
+    let project = Project::offline();
+    project
+        .task("a")
+        .write("listed.yaml", "tasks: [{path: tasks/a}]")
+        .write("kept.yaml", "environment: {delete: false}");
+    for (flags, cause) in [
+        ("-p tasks --ak api_key=sk-hidden", "`api_key` seems to hold a secret"),
+        ("-p tasks --base-url https://u:hidden@example.invalid", "`base_url` seems to hold a secret"),
+        ("-c listed.yaml -x a", "named one by one"),
+        ("-p tasks -c kept.yaml", "`environment.delete`"),
+    ] {
+        assert!(!project.call(&format!("run --emit {flags}")).exits(2).says(cause).stderr.contains("hidden"));
+    }
+}
+
+#[test]
+fn a_pin_does_not_outlive_an_edit_of_the_registry_file() {
+    let project = Project::new(need!(rig::any()));
+    let flags = format!("-d own@1 --registry-path registry.json -e {}", project.sandbox.name());
+    let mut tasks = Vec::new();
+    for name in ["a", "b"] {
+        tasks.push(json!({"name": name, "path": format!("tasks/{name}")}));
+        project.task(name).write(
+            "registry.json",
+            json!([{"name": "own", "version": "1", "description": "", "tasks": tasks}]).to_string(),
+        );
+        assert_eq!(project.run(&flags, 0)["counts"]["total"], tasks.len());
+    }
+}

@@ -97,7 +97,7 @@ steps:
 fn a_command_fails_at_its_first_failing_line() {
     let project = Project::offline();
     project.pipeline("steps:\n  main:\n    run: |\n      sh -c 'exit 7' | cat\n      touch ran\n");
-    project.call("run").exits(1).prints("failed      main: the command exited with code 7");
+    project.call("run").exits(1).prints("failed        main: the command exited with code 7");
     assert!(!project.path("ran").exists());
 }
 

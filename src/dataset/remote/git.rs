@@ -77,7 +77,9 @@ fn download(url: &str, commit: &str, paths: &[String], folder: &Path) -> Result<
     let run = |arguments: &[&str]| git(Some(folder), arguments, "");
     let format = if commit.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" };
     run(&["init", "--quiet", "--template=", format])?;
-    run(&["remote", "add", "--", "origin", url])?;
+    // Git runs in `folder`, where a relative path would mean another place.
+    let local = Path::new(url).canonicalize().ok();
+    run(&["remote", "add", "--", "origin", local.as_deref().and_then(Path::to_str).unwrap_or(url)])?;
     if !paths.iter().any(String::is_empty) {
         let literal = |c: char| ["*?[\\ ".contains(c).then_some('\\'), Some(c)];
         let patterns: String = paths

@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::harbor::{Digests, dataset_digest};
 use super::{Located, Origin, TaskId, folder_name, task_folders};
@@ -59,6 +60,15 @@ impl Source {
                 format!("git {}{parts}", public_url(url))
             }
             Self::Listed { reference, registry: Registry::Default } | Self::Package { reference } => reference.clone(),
+            // The user's own file: a pin must not outlive an edit, nor serve another file of that name.
+            Self::Listed { reference, registry: registry @ Registry::File { path, .. } } => {
+                let text = std::fs::read_to_string(path).unwrap_or_default();
+                let hash = Sha256::digest(text.trim_start_matches('\u{feff}').split_whitespace().collect::<String>());
+                format!(
+                    "{reference} in {registry} content={:08x}",
+                    u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]])
+                )
+            }
             Self::Listed { reference, registry } => format!("{reference} in {registry}"),
         }
     }

@@ -11,7 +11,7 @@ sandboxes:
     use: docker
     concurrency: 4
 steps:
-  eval:
+  claude-code:
     eval:
       dataset: terminal-bench
       agent: claude-code

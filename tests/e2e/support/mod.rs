@@ -150,9 +150,15 @@ steps:
 
     pub fn prepare(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        for name in
-            ["EVALWRIGHT_STORE", "CLICOLOR_FORCE", "GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI", "HARBOR_SUPABASE_URL"]
-        {
+        for name in [
+            "EVALWRIGHT_STORE",
+            "CLICOLOR_FORCE",
+            "GITHUB_HEAD_REF",
+            "GITHUB_BASE_REF",
+            "GITHUB_REF_NAME",
+            "CI",
+            "HARBOR_SUPABASE_URL",
+        ] {
             command.env_remove(name);
         }
         // No test may reach the real registry.

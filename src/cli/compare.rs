@@ -1,0 +1,108 @@
+//! `evalwright compare`.
+
+use std::path::Path;
+
+use clap::Args;
+
+use super::history::{Judging, amount, is_called, read_named};
+use super::{Exit, Refusal, output};
+use crate::diagnostic::Diagnostic;
+use crate::gate::compare;
+use crate::history::{PastCell, PastRun};
+use crate::rule::{CompareRule, Method};
+use crate::store::Store;
+use crate::{report, text};
+
+#[derive(Args)]
+pub struct Compare {
+    /// A run by id or path (ours, AgentV's or Harbor's), or one of its cells as RUN:CELL
+    baseline: String,
+    /// The same
+    candidate: String,
+    /// Take both as cells of this run
+    #[arg(long, value_name = "RUN")]
+    run: Option<String>,
+    /// Decide by the plain rule: a larger drop than this is a regression
+    #[arg(long, value_name = "X", value_parser = amount)]
+    max_drop: Option<f64>,
+    /// The drop that `no_regression` rules out [default: 0.05]
+    #[arg(long, value_name = "X", value_parser = amount)]
+    margin: Option<f64>,
+    /// How much a whole run's mean moves from day to day [default: 0]
+    #[arg(long, value_name = "X", value_parser = amount)]
+    run_sd: Option<f64>,
+    #[command(flatten)]
+    pub(super) judging: Judging,
+}
+
+impl Compare {
+    pub(super) fn run(&self, store: &Store) -> Result<Exit, Refusal> {
+        let mut sides = [self.side(&self.baseline, store)?, self.side(&self.candidate, store)?];
+        self.judging.filter(&mut sides)?;
+        let [baseline, candidate] = &sides;
+        let pairs: Vec<_> = match (&baseline.cells[..], &candidate.cells[..]) {
+            ([old], [new]) => vec![(old, new)],
+            (old, new) => {
+                new.iter().filter_map(|new| Some((old.iter().find(|old| old.continues(new))?, new))).collect()
+            }
+        };
+        if pairs.is_empty() {
+            let error = Diagnostic::error(format!(
+                "the two have no cell in common: one has {}, and the other {}",
+                labels(&baseline.cells),
+                labels(&candidate.cells)
+            ));
+            return Err(error.hint("name one of each as RUN:CELL").into());
+        }
+        for cell in sides.iter().flat_map(|side| &side.cells) {
+            if !pairs.iter().any(|(old, new)| std::ptr::eq(*old, cell) || std::ptr::eq(*new, cell)) {
+                output::warning(format!("`{}` is on one side only, and is not compared", cell.name.target));
+            } else if cell.is_partial {
+                output::warning(format!(
+                    "`{}` is unfinished or was stopped early, so its tasks may not be a fair sample",
+                    cell.name.target
+                ));
+            }
+        }
+
+        let mut rule = CompareRule::standard(self.judging.metric);
+        rule.method = Method::choose(self.judging.method, self.max_drop);
+        let settings = &mut rule.settings;
+        (settings.max_drop, settings.margin) =
+            (self.max_drop.unwrap_or(settings.max_drop), self.margin.unwrap_or(settings.margin));
+        (settings.run_sd, settings.min_change) =
+            (self.run_sd.unwrap_or(settings.run_sd), self.judging.min_change.unwrap_or(settings.min_change));
+        let alpha = self.judging.alpha.unwrap_or(settings.alpha) / pairs.len() as f64;
+        let reports: Vec<_> =
+            pairs.iter().map(|(old, new)| compare::report((baseline, old), (candidate, new), &rule, alpha)).collect();
+        Ok(self.judging.finish(&reports, |report| report.verdict, report::history::comparison))
+    }
+
+    /// A run, with only the cell that is named if one is.
+    fn side(&self, given: &str, store: &Store) -> Result<PastRun, Refusal> {
+        let (name, cell) = match (&self.run, given.split_once(':')) {
+            (Some(run), _) => (run.as_str(), Some(given)),
+            (None, Some((run, cell))) if !Path::new(given).exists() => (run, Some(cell)),
+            (None, _) => (given, None),
+        };
+        let runs = read_named(&[name.to_owned()], store)?;
+        let [mut run] = <[PastRun; 1]>::try_from(runs)
+            .map_err(|runs| Diagnostic::error(format!("`{name}` holds {} runs; name one", runs.len())))?;
+        let Some(cell) = cell else { return Ok(run) };
+        let known = labels(&run.cells);
+        let is_label = run.cells.iter().any(|other| other.name.target == cell);
+        run.cells.retain(|other| if is_label { other.name.target == cell } else { is_called(other, cell) });
+        match run.cells.len() {
+            1 => Ok(run),
+            found => Err(Diagnostic::error(format!("`{cell}` names {found} cells of `{name}`"))
+                .hint(format!("it has {known}"))
+                .into()),
+        }
+    }
+}
+
+fn labels(cells: &[PastCell]) -> String {
+    text::names(cells.iter().map(|cell| {
+        cell.name.step.as_ref().map_or_else(|| cell.name.target.clone(), |step| format!("{step}/{}", cell.name.target))
+    }))
+}

@@ -1,0 +1,46 @@
+//! `--env-file`. Values are taken as written: the usual libraries expand `$`, which changes passwords in silence.
+
+use std::path::Path;
+
+use crate::diagnostic::{Diagnostic, Source};
+use crate::secret::is_variable_name;
+
+pub fn read(path: &Path) -> Result<Vec<(String, String)>, Diagnostic> {
+    let source = Source::read(path)?;
+    let lines =
+        source.text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+    // The line may hold a secret, so it is not quoted.
+    let bad =
+        |number: u32| Diagnostic::error(format!("cannot read `{}`: line {number} is not NAME=VALUE", path.display()));
+    lines.map(|(line, number)| variable(line).ok_or_else(|| bad(number))).collect()
+}
+
+fn variable(line: &str) -> Option<(String, String)> {
+    let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
+    let (name, quoted) = (name.trim(), value.trim_start());
+    let value = match quoted.chars().next().filter(|first| ['"', '\''].contains(first)) {
+        Some(quote) => {
+            quoted[1..].split_once(quote).filter(|(_, rest)| rest.is_empty() || rest.trim_start().starts_with('#'))?.0
+        }
+        None => value.split(" #").next()?.trim(),
+    };
+    (is_variable_name(name) && !value.contains('\0')).then(|| (name.to_owned(), value.to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::variable;
+
+    #[test]
+    fn values_stay_as_written() {
+        for (line, value) in [
+            ("A=abc$def", "abc$def"),
+            ("export A = two words # why", "two words"),
+            ("A='x #y' # why", "x #y"),
+            ("A=", ""),
+        ] {
+            assert_eq!(variable(line), Some(("A".into(), value.into())));
+        }
+        assert_eq!(["A", "A B=1", "A=\"open", "=1"].map(variable), [None, None, None, None]);
+    }
+}

@@ -1,0 +1,102 @@
+//! `evalwright trend`.
+
+use clap::Args;
+
+use super::history::{Judging, amount, read_named};
+use super::{Exit, Refusal, output};
+use crate::diagnostic::Diagnostic;
+use crate::gate::trend::{self, Point};
+use crate::git::{self, Revision};
+use crate::history::{self, PastRun};
+use crate::rule::{Method, TrendRule};
+use crate::store::Store;
+use crate::{report, text};
+
+#[derive(Args)]
+pub struct Trend {
+    /// Runs by id or path, or folders of runs: ours, AgentV's or Harbor's [default: the store's, or else .agentv/results]
+    #[arg(value_name = "RUN")]
+    runs: Vec<String>,
+    /// How many runs to look at [default: 10, or all that are named]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
+    last: Option<u32>,
+    /// Decide by the plain rule: a slope this steep per run is a trend
+    #[arg(long, visible_alias = "slope-threshold", value_name = "X", value_parser = amount)]
+    threshold: Option<f64>,
+    /// The branch whose runs to take from the store [default: the current one]
+    #[arg(long, conflicts_with = "runs")]
+    branch: Option<String>,
+    #[command(flatten)]
+    pub(super) judging: Judging,
+}
+
+impl Trend {
+    pub(super) fn run(&self, store: &Store) -> Result<Exit, Refusal> {
+        let mut runs = if self.runs.is_empty() { self.usual_runs(store)? } else { read_named(&self.runs, store)? };
+        history::sort(&mut runs);
+        // A run that is named twice is one run.
+        runs.dedup_by(|a, b| (&a.id, a.started_at) == (&b.id, b.started_at));
+        self.judging.filter(&mut runs)?;
+
+        let mut rule = TrendRule::standard(self.judging.metric);
+        rule.last = self.last.map_or(if self.runs.is_empty() { rule.last } else { usize::MAX }, |last| last as usize);
+        rule.method = Method::choose(self.judging.method, self.threshold);
+        rule.settings.threshold = self.threshold.unwrap_or(rule.settings.threshold);
+        rule.settings.min_change = self.judging.min_change.unwrap_or(rule.settings.min_change);
+        let series = series(&runs);
+        let alpha = self.judging.alpha.unwrap_or(rule.settings.alpha) / series.len() as f64;
+        let reports: Vec<_> = series.iter().map(|points| trend::report(points, &rule, alpha)).collect();
+        let exit = self.judging.finish(&reports, |report| report.verdict, report::history::trend);
+        // Freeing a great many small strings takes longer than leaving them to the end of the process.
+        std::mem::forget(runs);
+        Ok(exit)
+    }
+
+    fn usual_runs(&self, store: &Store) -> Result<Vec<PastRun>, Refusal> {
+        let here = std::env::current_dir().unwrap_or_default();
+        if store.run_ids()?.is_empty() {
+            let top = git::root(&here).unwrap_or_else(|| here.clone());
+            let results = here
+                .ancestors()
+                .take_while(|above| above.starts_with(&top))
+                .map(|above| above.join(".agentv/results"))
+                .find(|path| path.is_dir());
+            let results = results.ok_or_else(|| {
+                Diagnostic::error(format!("there are no runs in `{}` or `.agentv/results`", text::path(store.root())))
+            })?;
+            output::note(&format!("reading `{}`", text::path(&results)));
+            return Ok(history::read_paths(&[results])?);
+        }
+        let branch = self.branch.clone().or_else(git::base_branch).or_else(|| Revision::of(&here).branch);
+        let runs = history::of_store(store, |run| run.git.branch == branch)?;
+        if runs.is_empty() {
+            let known: indexmap::IndexSet<_> =
+                store.runs(&store.run_ids()?, drop)?.into_iter().filter_map(|run| run.git.branch).collect();
+            let error = Diagnostic::error(format!(
+                "the store has no runs {}",
+                branch.map_or("from outside a branch".into(), |branch| format!("on `{branch}`"))
+            ));
+            return Err(error
+                .hint(format!("name the runs, or choose with `--branch` among {}", text::names(known)))
+                .into());
+        }
+        Ok(runs)
+    }
+}
+
+/// Each cell's points, oldest first. Agents are never pooled, and nor are pipelines.
+fn series(runs: &[PastRun]) -> Vec<Vec<Point<'_>>> {
+    let mut series: Vec<Vec<Point>> = Vec::new();
+    for (run, cell) in runs.iter().flat_map(|run| run.cells.iter().map(move |cell| (run, cell))) {
+        let continues = |(earlier, other): &Point| {
+            !std::ptr::eq(*earlier, run)
+                && other.continues(cell)
+                && earlier.pipeline.as_ref().zip(run.pipeline.as_ref()).is_none_or(|(a, b)| a == b)
+        };
+        match series.iter_mut().find(|points| points.last().is_some_and(continues)) {
+            Some(points) => points.push((run, cell)),
+            None => series.push(vec![(run, cell)]),
+        }
+    }
+    series
+}

@@ -1,0 +1,155 @@
+//! AgentV's results, in each layout and spelling that it has had.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::{CellName, PastCell, PastRun, PastTrial, parse_time};
+use crate::diagnostic::{Diagnostic, Source, Span};
+use crate::text;
+
+/// In order of preference.
+const MANIFESTS: [&str; 4] = [".internal/index.jsonl", "index.jsonl", "run_manifest.jsonl", "results.jsonl"];
+
+/// Those of the run in this folder; `None` if it is no run.
+pub fn manifests(folder: &Path) -> Option<Vec<PathBuf>> {
+    let own = |folder: &Path| MANIFESTS.iter().map(|name| folder.join(name)).find(|path| path.is_file());
+    if let Some(manifest) = own(folder) {
+        return Some(vec![manifest]);
+    }
+    // Some releases wrote one for each target and variant, below the folder that is named by its time.
+    time_in_name(&folder.file_name()?.to_string_lossy())?;
+    let below = walkdir::WalkDir::new(folder).max_depth(2).sort_by_file_name().into_iter().flatten();
+    Some(
+        below
+            .filter(|entry| entry.file_name() != ".internal")
+            .filter_map(|entry| own(entry.path()))
+            .collect::<Vec<_>>(),
+    )
+    .filter(|found| !found.is_empty())
+}
+
+/// From a name that holds the like of `2026-03-01T10-00-00-000Z`.
+fn time_in_name(name: &str) -> Option<Timestamp> {
+    let at = |start: usize| {
+        let text = name.get(start..start + 24).filter(|text| text.is_ascii() && text.ends_with('Z'))?;
+        format!("{}:{}:{}.{}", &text[..13], &text[14..16], &text[17..19], &text[20..]).parse().ok()
+    };
+    (0..name.len()).rev().find_map(at)
+}
+
+/// Borrowed from the file where it can be.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// The spellings are separate fields, since one row may have several.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Row<'a> {
+    #[serde(borrow, alias = "testId")]
+    test_id: Option<Text<'a>>,
+    #[serde(borrow, alias = "evalId")]
+    eval_id: Option<Text<'a>>,
+    #[serde(borrow)]
+    suite: Option<Text<'a>>,
+    #[serde(borrow)]
+    dataset: Option<Text<'a>>,
+    #[serde(borrow, alias = "evalSet")]
+    eval_set: Option<Text<'a>>,
+    #[serde(borrow)]
+    target: Option<Text<'a>>,
+    #[serde(borrow)]
+    variant: Option<Text<'a>>,
+    #[serde(borrow)]
+    timestamp: Option<Text<'a>>,
+    #[serde(borrow, alias = "executionStatus")]
+    execution_status: Option<Text<'a>>,
+    score: Json,
+    #[serde(alias = "costUsd")]
+    cost_usd: Json,
+    #[serde(alias = "durationMs")]
+    duration_ms: Json,
+    #[serde(alias = "tokenUsage")]
+    token_usage: Json,
+}
+
+fn number(value: &Json) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|number| number.is_finite())
+}
+
+pub fn read(id: String, manifests: &[PathBuf]) -> Result<PastRun, Diagnostic> {
+    let mut run = PastRun { id, ..PastRun::default() };
+    for path in manifests {
+        let bytes = std::fs::read(path)
+            .map_err(|error| Diagnostic::error(format!("cannot read `{}`: {error}", text::path(path))))?;
+        // A torn last line may end in half a character.
+        let whole = std::str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Cow::Borrowed);
+        let whole = whole.trim_start_matches('\u{feff}');
+        let mut offset = 0;
+        for (index, line) in whole.split_inclusive('\n').enumerate() {
+            let start = offset;
+            offset += line.len();
+            let problem = match serde_json::from_str(line) {
+                Ok(row) => add(&mut run, row).err(),
+                Err(_) if line.trim().is_empty() => None,
+                Err(error) if error.is_eof() && whole[offset..].trim().is_empty() => {
+                    run.warnings.push(format!(
+                        "{}:{}: the last row is cut short, and is left out",
+                        text::path(path),
+                        index + 1
+                    ));
+                    None
+                }
+                Err(error) => Some(error.to_string().split(" at line ").next().unwrap_or_default().to_owned()),
+            };
+            if let Some(problem) = problem {
+                return Err(Diagnostic::error(format!("bad row: {problem}"))
+                    .at(&Span::new(&Source::new(path, whole), start..offset)));
+            }
+        }
+    }
+    run.started_at =
+        run.started_at.or_else(|| time_in_name(&std::path::absolute(manifests.first()?).ok()?.to_string_lossy()));
+    Ok(run)
+}
+
+fn add(run: &mut PastRun, row: Row) -> Result<(), String> {
+    let task = row.test_id.or(row.eval_id).ok_or("it has no `test_id`")?.0;
+    let is_error = row.execution_status.is_some_and(|status| status.0 == "execution_error");
+    let score = if is_error { None } else { Some(number(&row.score).ok_or("its `score` is not a finite number")?) };
+    if let Some(Text(time)) = &row.timestamp {
+        let time = parse_time(time).ok_or("its `timestamp` is not a time")?;
+        run.started_at = Some(run.started_at.map_or(time, |earliest| earliest.min(time)));
+    }
+    let agent = row.target.map_or(Cow::Borrowed("unknown"), |target| target.0);
+    let target = row.variant.map_or(agent.clone(), |variant| format!("{agent}/{}", variant.0).into());
+    let new = || PastCell {
+        name: CellName { target: target.to_string(), ..CellName::default() },
+        agent: agent.to_string(),
+        ..PastCell::default()
+    };
+    let cell = run.cell(|cell| cell.name.target == target, new);
+    let known = cell.trials.last().and_then(|last| last.suite.as_ref());
+    let suite = row
+        .suite
+        .or(row.eval_set)
+        .or(row.dataset)
+        .map(|Text(suite)| known.filter(|known| ***known == *suite).map_or_else(|| Arc::from(suite), Arc::clone));
+    cell.trials.push(PastTrial {
+        suite,
+        task: task.into(),
+        score,
+        cost_usd: number(&row.cost_usd),
+        tokens: number(&row.token_usage["input"])
+            .zip(number(&row.token_usage["output"]))
+            .map(|(input, output)| input + output),
+        seconds: number(&row.duration_ms).map(|milliseconds| milliseconds / 1000.0),
+        execution: None,
+        content: None,
+    });
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! Trends and comparisons, for people.
+
+use std::fmt::Write;
+
+use super::{BOLD, dollars, figure, local_time, outcome_style, paint, table};
+use crate::gate::compare::{self, CompareReport};
+use crate::gate::history::status;
+use crate::gate::trend::{self, RunLevel, TrendReport};
+use crate::history::CellName;
+use crate::rule::{Doubts, Method};
+use crate::text;
+
+const CHART_WIDTH: usize = 21;
+const TASKS_SHOWN: usize = 20;
+
+fn title(name: &CellName) -> String {
+    name.step.as_ref().map_or_else(|| name.target.clone(), |step| text::step_and_cell(step, &name.target))
+}
+
+/// Both methods' verdicts, and then the one that decides.
+fn verdicts(method: Method, [test, plain]: [&str; 2], limit: f64, verdict: &str, grounds: &str) -> String {
+    let mark = |own| if method == own { " (decides)" } else { "" };
+    let verdict = paint(outcome_style(status(verdict, Doubts::default())), verdict);
+    let both = format!(
+        "By the test: {test}{}. By the limit of {limit}: {plain}{}.",
+        mark(Method::Test),
+        mark(Method::Threshold)
+    );
+    format!("{both}\n{verdict}: {}\n", text::one_line(grounds))
+}
+
+pub fn trend(report: &TrendReport) -> String {
+    let day = |run: Option<&RunLevel>| Some(local_time(run?.started_at?)[..10].to_owned());
+    let dates = day(report.runs.first())
+        .zip(day(report.runs.last()))
+        .map(|(first, last)| format!(", {first} to {last}"))
+        .unwrap_or_default();
+    let heading = format!(
+        "{}: {} of {} over {}{dates}",
+        title(&report.name),
+        report.metric.name(),
+        text::count(report.tasks, "task"),
+        text::count(report.runs.len(), "run")
+    );
+    let mut out = format!("{}\n\n", paint(BOLD, text::one_line(&heading)));
+
+    let levels = &report.trend.levels;
+    let (low, high) = levels
+        .iter()
+        .fold((f64::INFINITY, f64::NEG_INFINITY), |(low, high), level| (low.min(*level), high.max(*level)));
+    let row = |run: &RunLevel| {
+        let place = run.level.map(|level| {
+            if high - low > 1e-9 {
+                ((level - low) / (high - low) * (CHART_WIDTH - 1) as f64).round() as usize
+            } else {
+                CHART_WIDTH / 2
+            }
+        });
+        vec![
+            run.id.clone(),
+            run.started_at.map_or("-".into(), |time| local_time(time)[..16].to_owned()),
+            figure(run.level),
+            (0..CHART_WIDTH).map(|column| if Some(column) == place { 'o' } else { '.' }).collect(),
+            run.errors.to_string(),
+            run.commit.as_deref().unwrap_or_default().chars().take(8).collect(),
+        ]
+    };
+    if !levels.is_empty() {
+        let axis = format!("{:<10} {:>10}", text::figure(low), text::figure(high));
+        let commit = if report.runs.iter().any(|run| run.commit.is_some()) { "Commit" } else { "" };
+        out += &table(&["Run", "Started", ">Level", &axis, ">Errors", commit], report.runs.iter().map(row));
+        out += "\n";
+    }
+    let left_out = |reason, what: &str| {
+        let ids: Vec<_> =
+            report.left_out_runs.iter().filter(|run| run.reason == reason).map(|run| run.id.clone()).collect();
+        (!ids.is_empty()).then(|| format!("Left out, {what}: {}", text::some_of(ids, 3)))
+    };
+    let notes = [
+        left_out("replay", "as replays of cached trials"),
+        left_out("partial", "as unfinished or stopped early"),
+        left_out("too_few_scores", "for too few scores"),
+        (!report.changed_tasks.is_empty())
+            .then(|| format!("Left out, as their content changed: {}", text::some_of(report.changed_tasks.clone(), 8))),
+        (report.unshared_tasks > 0)
+            .then(|| format!("Left out, as not in every run: {}", text::count(report.unshared_tasks, "task"))),
+        report.trend.slope.zip(report.direction).map(|(slope, direction)| {
+            let interval = report.trend.interval.map(|[low, high]| {
+                format!(
+                    ", {:.0}% interval {} to {}",
+                    100.0 - 160.0 * report.alpha,
+                    text::signed(low),
+                    text::signed(high)
+                )
+            });
+            format!(
+                "Slope {slope:+.6} per run{}, r² {}, direction {direction}",
+                interval.unwrap_or_default(),
+                figure(report.trend.r_squared)
+            )
+        }),
+    ];
+    notes.into_iter().flatten().for_each(|note| _ = writeln!(out, "{}", text::one_line(&note)));
+    let both = [report.trend.test_verdict, report.trend.threshold_verdict].map(trend::verdict_name);
+    out += &verdicts(report.method, both, report.threshold, report.verdict, &report.grounds());
+    report.causes().iter().for_each(|cause| _ = writeln!(out, "  {}", text::one_line(cause)));
+    out
+}
+
+pub fn comparison(report: &CompareReport) -> String {
+    let heading = format!(
+        "{} of {} against {} of {}",
+        title(&report.name),
+        report.candidate,
+        report.baseline_target,
+        report.baseline
+    );
+    let mut out = format!("{}\n\n", paint(BOLD, text::one_line(&heading)));
+    let row = |flip: &compare::Flip| {
+        vec![
+            flip.task.clone(),
+            text::figure(flip.baseline),
+            text::figure(flip.candidate),
+            text::signed(flip.candidate - flip.baseline),
+        ]
+    };
+    if !report.flipped.is_empty() {
+        out += &table(
+            &["Flipped task", ">Baseline", ">Candidate", ">Change"],
+            report.flipped.iter().take(TASKS_SHOWN).map(row),
+        );
+        out += &report
+            .flipped
+            .len()
+            .checked_sub(TASKS_SHOWN)
+            .filter(|more| *more > 0)
+            .map(|more| format!("and {more} more\n"))
+            .unwrap_or_default();
+        out += "\n";
+    }
+    let unmatched = ["only_in_baseline", "only_in_candidate", "content_changed", "no_score"].map(|reason| {
+        let tasks: Vec<_> =
+            report.unmatched.iter().filter(|task| task.reason == reason).map(|task| task.task.clone()).collect();
+        (!tasks.is_empty()).then(|| format!("Unmatched, {}: {}", reason.replace('_', " "), text::some_of(tasks, 8)))
+    });
+    let cost = report.cost_usd.map_or("unknown".into(), |[old, new]| {
+        let share = if old > 0.0 { format!(" ({:+.0}%)", (new / old - 1.0) * 100.0) } else { String::new() };
+        format!("{} -> {}{share}", dollars(Some(old)), dollars(Some(new)))
+    });
+    let notes = [
+        (report.shared_tasks > 0).then(|| {
+            format!("The same trials on both sides, and so no evidence: {}", text::count(report.shared_tasks, "task"))
+        }),
+        (!report.changes.is_empty()).then(|| format!("What changed: {}", report.changes.join("; "))),
+        Some(format!("Errors: {} -> {}. Cost of a trial: {cost}", report.errors[0], report.errors[1])),
+    ];
+    unmatched.into_iter().chain(notes).flatten().for_each(|note| _ = writeln!(out, "{}", text::one_line(&note)));
+    let both = [report.comparison.test_verdict, report.comparison.threshold_verdict].map(compare::verdict_name);
+    out + &verdicts(report.method, both, report.max_drop, report.verdict, &report.grounds())
+}

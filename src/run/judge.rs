@@ -1,0 +1,99 @@
+//! Gathers what a gate's rules need, and applies them.
+
+use std::cell::OnceCell;
+
+use crate::gate::early::Watch;
+use crate::gate::history::Evidence;
+use crate::history::{self, PastRun};
+use crate::plan::{Gate, Plan, Step};
+use crate::rule::Baseline;
+use crate::store::Store;
+use crate::store::run::{GateResult, Row, Run};
+use crate::store::trial::Status;
+use crate::{gate, git};
+
+pub struct Judge<'a> {
+    run: &'a Run,
+    store: &'a Store,
+    /// The runs that gates name as baselines, which may be another pipeline's.
+    named: Vec<&'a str>,
+    /// Read when the first gate needs it.
+    earlier: OnceCell<Result<Vec<PastRun>, String>>,
+}
+
+/// The ids, or their beginnings, that the plan's gates name as baselines.
+pub fn named_baselines(plan: &Plan) -> Vec<&str> {
+    let rules = plan.gates().flat_map(|gate| &gate.comparisons);
+    rules.filter_map(|rule| if let Baseline::Run(id) = &rule.baseline { Some(id.as_str()) } else { None }).collect()
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(plan: &'a Plan, run: &'a Run, store: &'a Store) -> Self {
+        Self { run, store, named: named_baselines(plan), earlier: OnceCell::new() }
+    }
+
+    fn earlier(&self) -> Result<&[PastRun], &str> {
+        let is_wanted = |run: &Run| {
+            run.run_id != self.run.run_id
+                && (run.pipeline == self.run.pipeline || self.named.iter().any(|id| run.run_id.starts_with(id)))
+        };
+        self.earlier
+            .get_or_init(|| history::of_store(self.store, is_wanted).map_err(|error| error.to_string()))
+            .as_deref()
+            .map_err(String::as_str)
+    }
+
+    /// What could not be read of the history that has been.
+    pub fn warnings(&self) -> Vec<String> {
+        self.earlier.get().into_iter().flatten().flatten().flat_map(|run| run.warnings.clone()).collect()
+    }
+
+    /// `cells` has the rows, and any watch, of every cell of the step `of`.
+    pub fn judge(&self, name: &str, gate: &Gate, of: &Step, cells: &[(Vec<&Row>, Option<&Watch>)]) -> Vec<GateResult> {
+        let uses_history =
+            !gate.trends.is_empty() || gate.comparisons.iter().any(|rule| !matches!(rule.baseline, Baseline::Cell(_)));
+        let needs_cells = !gate.trends.is_empty() || !gate.comparisons.is_empty();
+        let current = history::from_rows(
+            self.run,
+            cells.iter().filter(|_| needs_cells).flat_map(|(rows, _)| rows.iter().copied()),
+            |_| of.history.clone(),
+        );
+        let branch = git::base_branch().or(self.run.git.branch.clone());
+        let earlier = if uses_history { self.earlier() } else { Ok(&[][..]) };
+        let judged: Vec<_> = gate
+            .cells
+            .iter()
+            .map(|cell| &cells[*cell])
+            .filter(|(rows, _)| rows.iter().any(|row| row.status != Status::Skipped))
+            .collect();
+        let evidence = |cells: usize| Evidence {
+            gate: name,
+            max_missing: gate.max_missing,
+            current: &current,
+            earlier,
+            branch: branch.as_deref(),
+            cells: cells.max(1),
+        };
+
+        let mut results = Vec::new();
+        for (all, watch) in &judged {
+            let rows: Vec<_> = all.iter().copied().filter(|row| row.status != Status::Skipped).collect();
+            for mut result in gate.rules.iter().filter_map(|rule| gate::judge(name, rule, &rows)) {
+                if let Some((watch, seed)) = watch.zip(gate.stop_early) {
+                    gate::settle_early(&mut result, watch, seed, all);
+                }
+                results.push(result);
+            }
+            for rule in &gate.comparisons {
+                let is_baseline = |rows: &[&Row]| {
+                    rule.baseline.cell_for(&rows[0].cell).is_some_and(|baseline| baseline == rows[0].cell)
+                };
+                results.extend(
+                    evidence(judged.iter().filter(|(rows, _)| !is_baseline(rows)).count()).compare(rule, &rows),
+                );
+            }
+            results.extend(gate.trends.iter().filter_map(|rule| evidence(judged.len()).trend(rule, &rows)));
+        }
+        results
+    }
+}

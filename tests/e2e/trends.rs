@@ -1,0 +1,115 @@
+//! Gates that look at other runs, other cells, or the trials so far.
+
+use crate::support::*;
+
+/// Tasks that score whatever the agent says.
+fn graded(sandbox: Sandbox, tasks: usize, gate: &str) -> Project {
+    let project = Project::new(sandbox);
+    for number in 0..tasks {
+        project.task_testing(&format!("t{number}"), &format!("cp score /logs/verifier/reward.txt # {number}\n"));
+    }
+    project.agent("echo 0.9 >score").append("evalwright.yaml", &format!("  bar:\n    gate: {{of: main, {gate}}}\n"));
+    project.write(".gitignore", ".evalwright\n").commit();
+    project
+}
+
+fn scoring(project: &Project, score: f64) -> &Project {
+    project.write("agent/run.sh", format!("echo {score} >score")).commit()
+}
+
+fn verdict(project: &Project, code: i32) -> Json {
+    project.run("", code)["gates"][0]["verdict"].clone()
+}
+
+#[test]
+fn an_agent_that_gets_worse_fails_and_stays_red() {
+    let project = graded(need!(rig::any()), 2, "trend: {last: 8}");
+    assert_eq!(verdict(scoring(&project, 0.92), 0), "no_history");
+    for score in [0.91, 0.89, 0.88, 0.86, 0.85, 0.83] {
+        scoring(&project, score).call("run");
+    }
+    let run = scoring(&project, 0.82).run("", 1);
+    assert_eq!(run["gates"][0]["verdict"], "degrading");
+    assert!((run["gates"][0]["details"]["slope"].as_f64().unwrap() + 0.014762).abs() < 1e-6);
+    assert_holds(&run["gates"][0]["details"]["fall"]["changes"].to_string(), "commit");
+    for _ in 0..9 {
+        assert_eq!(verdict(&project, 1), "degrading");
+    }
+    project.call("trend").exits(1).prints("-0.014762");
+
+    project.git("checkout -q -b other");
+    scoring(&project, 0.1).call("run");
+    project.git("checkout -q main");
+    project.call("trend").exits(1).prints("-0.014762");
+}
+
+#[test]
+fn cached_replays_are_no_evidence() {
+    let project = graded(need!(rig::any()), 2, "trend: {last: 8}");
+    project.call("check").exits(0).says("cached for ever").says("max_age");
+    project.run("", 0);
+    for _ in 0..8 {
+        assert_eq!(verdict(&project, 0), "inconclusive");
+    }
+    assert_eq!(
+        verdict(project.replace("evalwright.yaml", "of: main", "of: main, on_inconclusive: fail"), 1),
+        "inconclusive"
+    );
+}
+
+#[test]
+fn a_failed_compare_stays_red_and_an_idle_pull_request_passes() {
+    let mut project = graded(need!(rig::any()), 4, "compare: {}");
+    assert_eq!(verdict(&project, 0), "no_history");
+    assert_eq!(verdict(scoring(&project, 0.4), 1), "regressed");
+    assert_eq!(verdict(&project, 1), "regressed");
+
+    project.git("checkout -q -b docs");
+    project.set_env("GITHUB_BASE_REF", "main");
+    let run = project.write("README", "words").commit().run("", 0);
+    assert_eq!((&run["gates"][0]["verdict"], &run["gates"][0]["status"]), (&json!("unchanged"), &json!("passed")));
+}
+
+#[test]
+fn a_changed_task_is_another_task() {
+    let project = graded(need!(rig::any()), 3, "compare: {}");
+    project.run("", 0);
+    let run = project.task_testing("t0", "echo 0 >/logs/verifier/reward.txt\n").commit().run("", 0);
+    assert_eq!(run["gates"][0]["details"]["unmatched"], json!([{"task": "t0", "reason": "content_changed"}]));
+}
+
+#[test]
+fn cells_of_one_run_are_compared() {
+    let project = Project::new(need!(rig::any()));
+    (0..6).for_each(|number| _ = project.task_testing(&format!("t{number}"), &format!("# {number}\n{CHECK_ANSWER}")));
+    project.pipeline(
+        "steps:
+  main:
+    matrix: {agent: [oracle, nop]}
+    eval: {dataset: all, sandbox: BOX}
+  bar:
+    gate: {of: main, compare: {baseline: {cell: {agent: oracle}}}}
+",
+    );
+    assert_eq!(column(&project.run("", 1)["gates"], "verdict"), json!(["regressed"]));
+    project.call("compare oracle nop --run latest").exits(1).prints("t5");
+    project.call("compare latest:nop latest:oracle").exits(0).prints("improved");
+}
+
+#[test]
+fn a_rising_duration_is_a_regression() {
+    let project = graded(need!(rig::any()), 2, "compare: {metric: duration, max_drop: 0.2}");
+    project.run("", 0);
+    assert_eq!(verdict(project.write("agent/run.sh", "sleep 4; echo 1 >score").commit(), 1), "regressed");
+}
+
+#[test]
+fn a_settled_threshold_starts_no_more_trials() {
+    let project = graded(need!(rig::any()), 40, "threshold: {min: 0.5}, stop_early: true");
+    for (score, code, verdict) in [(0.0, 1, "too_low"), (1.0, 0, "within")] {
+        let run = scoring(&project, score).run("-n 1", code);
+        let (gate, saved) = (&run["gates"][0], run["gates"][0]["details"]["saved_trials"].as_u64().unwrap());
+        assert_eq!((&gate["verdict"], spent(&run)[0] + saved), (&json!(verdict), 40));
+        assert!(saved >= 20, "{gate}");
+    }
+}
