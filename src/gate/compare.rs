@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::trend::{Point, differences};
-use super::{Judgement, task_name};
+use super::{Judgement, has_several_suites, task_name};
 use crate::history::{CellName, PastTrial};
 use crate::rule::{CompareRule, Measure, Method};
 use crate::stats::compare::{self, Comparison, Verdict};
@@ -62,7 +62,7 @@ pub fn report(baseline: Point, candidate: Point, rule: &CompareRule, alpha: f64)
     for (side, (_, cell)) in [baseline, candidate].iter().enumerate() {
         cell.trials.iter().for_each(|trial| tasks.entry(trial.task_id()).or_default()[side].push(trial));
     }
-    let several_suites = tasks.keys().any(|(suite, _)| Some(suite) != tasks.keys().next().map(|(first, _)| first));
+    let several_suites = has_several_suites(tasks.keys());
     // Only our cells have a step. Another tool's digests say nothing against ours.
     let same_tool = baseline.1.name.step.is_some() == candidate.1.name.step.is_some();
     let (mut pairs, mut flipped, mut unmatched, mut costs) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());

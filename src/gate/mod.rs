@@ -20,6 +20,10 @@ pub struct Judgement {
     details: Box<serde_json::Value>,
 }
 
+fn has_several_suites<'a>(mut tasks: impl Iterator<Item = &'a (Option<&'a str>, &'a str)>) -> bool {
+    tasks.next().is_some_and(|(first, _)| tasks.any(|(suite, _)| suite != first))
+}
+
 fn task_name((suite, task): (Option<&str>, &str), with_suite: bool) -> String {
     suite.filter(|_| with_suite).map_or_else(|| task.to_owned(), |suite| format!("{suite}/{task}"))
 }

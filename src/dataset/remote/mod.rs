@@ -12,11 +12,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::harbor::{Digests, dataset_digest};
 use super::{Located, Origin, TaskId, folder_name, task_folders};
 use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
 use crate::parallel;
 use cache::Cache;
 use registry::Registry;
@@ -63,11 +63,8 @@ impl Source {
             // The user's own file: a pin must not outlive an edit, nor serve another file of that name.
             Self::Listed { reference, registry: registry @ Registry::File { path, .. } } => {
                 let text = std::fs::read_to_string(path).unwrap_or_default();
-                let hash = Sha256::digest(text.trim_start_matches('\u{feff}').split_whitespace().collect::<String>());
-                format!(
-                    "{reference} in {registry} content={:08x}",
-                    u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]])
-                )
+                let hash = Digest::of(text.trim_start_matches('\u{feff}').split_whitespace().collect::<String>());
+                format!("{reference} in {registry} content={}", hash.short(8))
             }
             Self::Listed { reference, registry } => format!("{reference} in {registry}"),
         }

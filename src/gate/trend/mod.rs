@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Judgement, task_name};
+use super::{Judgement, has_several_suites, task_name};
 use crate::digest::Digest;
 use crate::history::{CellName, PastCell, PastRun};
 use crate::rule::{Measure, Method, TrendRule};
@@ -122,7 +122,7 @@ pub fn report(points: &[Point], rule: &TrendRule, alpha: f64) -> TrendReport {
         Method::Threshold if newest_dropped && trend.threshold_verdict != Verdict::Degrading => Verdict::Inconclusive,
         Method::Threshold => trend.threshold_verdict,
     };
-    let several_suites = table.keys().any(|(suite, _)| Some(suite) != table.keys().next().map(|(first, _)| first));
+    let several_suites = has_several_suites(table.keys());
     let fall =
         trend::onset(&trend.levels, rule.settings.sense).filter(|_| decided == Verdict::Degrading).map(|first| {
             let (earlier, later) = (kept[first - 1], kept[first]);
