@@ -1,4 +1,5 @@
-//! Generates the JSON Schemas of pipelines and of agent definitions from their types.
+//! Generates the JSON Schemas of pipelines and of agent definitions from their types. Files are checked against the copies
+//! in `schemas/`, which a test keeps equal to these.
 
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
@@ -77,22 +78,12 @@ fn may_be_list(field: &Json) -> bool {
 
 /// Returns the schema of an agent definition.
 pub fn agent() -> Json {
-    documented(agent_rules())
-}
-
-/// Returns a schema that accepts the same files as [`agent`], and is faster to make because it lacks the notes.
-pub(super) fn agent_rules() -> Json {
-    generate::<Definition>()
+    documented(generate::<Definition>())
 }
 
 /// Returns the schema of a pipeline file as it is written, before its templates are rendered.
 pub fn pipeline() -> Json {
     allow_templates(documented(generate::<Pipeline>()))
-}
-
-/// Returns a schema that accepts the same files as [`pipeline`], and is faster to make because it lacks the notes.
-pub(super) fn pipeline_rules() -> Json {
-    allow_templates(generate::<Pipeline>())
 }
 
 fn allow_templates(mut schema: Json) -> Json {

@@ -7,19 +7,39 @@ use jsonschema::{JsonType, ValidationError, Validator};
 use serde_json::{Value as Json, json};
 
 use super::node::{Kind, Node, Scalar};
-use super::schema;
 use crate::util::diagnostic::{Diagnostic, Diagnostics, nearest};
 
+// Building a validator takes longer than the rest of a small pipeline's check. So these two are compiled into the program,
+// and a validator that lists errors is built only for a file that has some.
+#[jsonschema::validator(
+    path = "schemas/pipeline.schema.json",
+    methods = { validate = false, iter_errors = false, evaluate = false }
+)]
+struct CompiledPipeline;
+
+#[jsonschema::validator(
+    path = "schemas/agent.schema.json",
+    methods = { validate = false, iter_errors = false, evaluate = false }
+)]
+struct CompiledAgent;
+
+const PIPELINE_JSON: &str = include_str!("../../schemas/pipeline.schema.json");
+const AGENT_JSON: &str = include_str!("../../schemas/agent.schema.json");
+
 static PIPELINE: LazyLock<FileSchema> =
-    LazyLock::new(|| FileSchema::new(schema::pipeline_rules(), "a pipeline", "pipelines"));
+    LazyLock::new(|| FileSchema::new(parse(PIPELINE_JSON), "a pipeline", "pipelines"));
 static AGENT: LazyLock<FileSchema> =
-    LazyLock::new(|| FileSchema::new(schema::agent_rules(), "an agent's definition", "definitions"));
+    LazyLock::new(|| FileSchema::new(parse(AGENT_JSON), "an agent's definition", "definitions"));
 /// The schema of a map of criteria by name, which is checked alone for each row of a table.
 static CRITERIA: LazyLock<FileSchema> = LazyLock::new(|| {
     let criterion = json!({"$ref": "#/definitions/Criterion"});
-    let schema = json!({"definitions": PIPELINE.schema["definitions"], "additionalProperties": criterion});
+    let schema = json!({"definitions": parse(PIPELINE_JSON)["definitions"].take(), "additionalProperties": criterion});
     FileSchema::new(schema, "a criterion", "criteria")
 });
+
+fn parse(schema: &str) -> Json {
+    serde_json::from_str(schema).expect("the generated schema is JSON")
+}
 
 /// The schema of one kind of file.
 struct FileSchema {
@@ -40,24 +60,30 @@ impl FileSchema {
 
 /// Reports what is wrong with `node`, which is at `key_path` in a pipeline, and marks each wrong value as broken.
 pub fn check(node: &mut Node, key_path: &[&str], diagnostics: &mut Diagnostics) {
-    check_against(&PIPELINE, node, key_path, diagnostics);
+    check_against(CompiledPipeline::is_valid, &PIPELINE, node, key_path, diagnostics);
 }
 
 /// Does the same as [`check`] for a whole agent definition.
 pub fn check_definition(root: &mut Node, diagnostics: &mut Diagnostics) {
-    check_against(&AGENT, root, &[], diagnostics);
+    check_against(CompiledAgent::is_valid, &AGENT, root, &[], diagnostics);
 }
 
 /// Does the same as [`check`] for the criterion called `name`.
 pub fn check_criterion(node: &mut Node, name: &str, diagnostics: &mut Diagnostics) {
-    check_against(&CRITERIA, node, &[name], diagnostics);
+    check_against(|document| CRITERIA.validator.is_valid(document), &CRITERIA, node, &[name], diagnostics);
 }
 
-fn check_against(file_schema: &FileSchema, node: &mut Node, key_path: &[&str], diagnostics: &mut Diagnostics) {
+fn check_against(
+    is_valid: fn(&Json) -> bool,
+    file_schema: &LazyLock<FileSchema>,
+    node: &mut Node,
+    key_path: &[&str],
+    diagnostics: &mut Diagnostics,
+) {
     // The validator checks whole files, so wrap the node in the keys that lead to it.
     let document = key_path.iter().rfold(node.to_json(Scalar::lenient), |inner, key| json!({*key: inner}));
     // Most values are valid, and asking only that is much faster than listing errors.
-    if file_schema.validator.is_valid(&document) {
+    if is_valid(&document) {
         return;
     }
     let mut checker = Checker { file_schema, root: node, root_depth: key_path.len(), wrong: Vec::new(), diagnostics };

@@ -46,9 +46,10 @@ fn the_generated_files_are_current() {
         .map(|page| (format!("reference {page}"), format!("docs/reference/{page}.md")));
     for (command, file) in schemas.into_iter().chain(pages) {
         let stored = std::fs::read_to_string(Path::new(REPOSITORY).join(&file)).unwrap();
+        // The schemas are compiled into the program, so the shell must not empty one before Cargo has built it.
         assert!(
             Project::offline().call(&command).exits(0).stdout == stored,
-            "it is stale; run `cargo run -- {command} > {file}`"
+            "it is stale; run `{BINARY} {command} > {file}`"
         );
     }
 }
