@@ -7,6 +7,7 @@ use jiff::Timestamp;
 
 use super::content;
 use super::finding::{CriterionError, Finding};
+use super::room::{Reserved, Room};
 use super::rubric::{Check, Rubric};
 use super::subject::Subject;
 use crate::model::run::{Criterion as CriterionResult, Row};
@@ -31,6 +32,8 @@ pub struct Scoring {
     pub context: Arc<Context>,
     /// The trial's sandbox backend, if the rubric has a command to run.
     pub backend: Option<Arc<dyn Backend>>,
+    /// Where a command waits for its share of the machine. It is `None` if the trial still has its own share.
+    pub room: Option<Room>,
     /// This is `false` in a run that has stopped, which may only report stored answers.
     pub may_spend: bool,
 }
@@ -144,6 +147,8 @@ impl Scoring {
             Check::Tool(wanted) => return Ok(wanted.check(subject.reported_trajectories()?, subject.secrets)),
             Check::Command(command, scale) => {
                 let key = *key.insert(command.key(*scale, subject));
+                // The room comes before the answer's lock, which a trial that holds the machine may be waiting for.
+                let _room = self.room_to_produce(&key).await?;
                 let run = command.run(*scale, subject, self.backend.as_deref(), &self.context);
                 // A trial of `chat` may be shared, but a command's result on `local` still depends on this machine.
                 let ran_on_host = self.spec.agent.is_chat() && self.spec.sandbox.kind() == "local";
@@ -164,6 +169,15 @@ impl Scoring {
             )));
         };
         Ok(Finding { value, reasoning: answer.reasoning, cost_usd: answer.cost_usd })
+    }
+
+    /// Waits for a share of the machine, unless no command will be run for `key`.
+    async fn room_to_produce(&self, key: &Digest) -> Result<Option<Reserved>, CriterionError> {
+        let (Some(room), Some(backend)) = (&self.room, &self.backend) else { return Ok(None) };
+        if !self.may_spend || self.context.store.answer(key)?.is_some() {
+            return Ok(None);
+        }
+        Ok(room.reserve(backend.as_ref(), &self.spec).await)
     }
 
     /// Returns the stored answer for `key`, or else awaits `produce` and stores its result. The key is locked in the

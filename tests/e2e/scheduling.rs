@@ -11,7 +11,7 @@ use crate::support::proxy::Proxy;
 use crate::support::registry::Registry;
 use crate::support::*;
 
-on_both!(trials_wait_for_their_cpus_unless_the_machine_is_overcommitted);
+on_both!(trials_wait_for_their_cpus_unless_the_machine_is_overcommitted, criteria_wait_for_their_tasks_memory);
 
 const TIMED: &str = "date +%s%N; sleep 1.5; date +%s%N";
 
@@ -224,6 +224,27 @@ fn a_task_that_needs_the_whole_machine_runs_first_and_alone() {
         let is_chosen = |trial: &Json| trial["task"] == "c" || (trial["task"] == other && trial["model"] == "x");
         assert_eq!(peak(&project, &run, is_chosen), 1);
     }
+}
+
+fn criteria_wait_for_their_tasks_memory(sandbox: Sandbox) {
+    let project = Project::new(sandbox);
+    for task in ["a", "b", "c"] {
+        project.task(task).write(&format!("tasks/{task}/task.toml"), "environment.memory_mb = 100000000");
+    }
+    // The trials are cached in the second run, so only the criteria contact the sandbox's machine.
+    project.oracle().run("", 0);
+    let timed = "date +%s%N; sleep 0.5; date +%s%N";
+    project.append(
+        "evalwright.yaml",
+        &format!("  timed:\n    score: {{of: main, criteria: {{a: {{command: '{timed}'}}}}}}\n"),
+    );
+    let run = project.run("", 0);
+    let rows = run["trials"].as_array().unwrap().iter().filter(|row| row["step"] == "timed");
+    let mut spans: Vec<Vec<_>> =
+        rows.map(|row| row["criteria"][0]["reasoning"].as_str().unwrap().lines().collect()).collect();
+    spans.sort();
+    let times = spans.concat();
+    assert!(times.len() == 6 && times.is_sorted(), "the commands overlapped: {spans:?}");
 }
 
 #[test]

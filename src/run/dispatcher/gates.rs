@@ -176,7 +176,7 @@ impl<'a> Dispatcher<'a> {
     pub(super) fn advance_gates(&mut self) {
         for (extra, row) in self.state.begin_scoring_extras() {
             let trial = self.state.first_attempt(&extra);
-            self.spawn_scoring(extra.cell, trial, row, move |result| Done::ExtraScored { extra, result });
+            self.spawn_scoring(extra.cell, trial, row, None, move |result| Done::ExtraScored { extra, result });
         }
         let mut ready = Vec::new();
         for (id, open) in self.open_gates.iter_mut().filter(|(_, open)| !open.awaited.is_empty()) {

@@ -10,6 +10,7 @@ mod machines;
 mod monitors;
 mod platform;
 mod prefetch;
+mod scoring_room;
 mod steps;
 mod trials;
 
@@ -30,7 +31,7 @@ use super::extra::{ExtraAttempt, Prepared};
 use super::host_command::OutputLine;
 use super::open_files;
 use super::prefetch::{ImageKey, Prefetch};
-use super::queue::TrialState;
+use super::queue::{Claim, TrialState};
 use super::sandboxes::Sandboxes;
 use super::schedule::Schedule;
 use super::state::{Results, RunState};
@@ -41,7 +42,7 @@ use crate::model::event::Event;
 use crate::model::run::{Outcome, Row};
 use crate::model::trial::Status;
 use crate::sandbox::{self, Settings};
-use crate::score::Scored;
+use crate::score::{RoomRequest, Scored};
 use crate::store;
 use crate::store::aliases::Alias;
 use crate::trial::Monitor;
@@ -79,6 +80,8 @@ enum Done {
         extra: ExtraAttempt,
         result: Box<ScoredRow>,
     },
+    /// A criterion's sandbox has ended.
+    Released(Claim),
     /// `evaluation` is `None` if the run was interrupted first.
     Evaluated {
         gate: CellId,
@@ -159,6 +162,11 @@ pub struct Dispatcher<'a> {
     command_slots: Arc<Semaphore>,
     /// The limit on how many trials are scored at once, for each `score` step and for each cell of an `eval` step.
     scoring_slots: HashMap<(NodeIndex, Option<usize>), Arc<Semaphore>>,
+    /// The channel on which criteria ask for a share of a machine.
+    room_sender: mpsc::UnboundedSender<RoomRequest>,
+    room_requests: mpsc::UnboundedReceiver<RoomRequest>,
+    /// The requests for which there has been no room yet, oldest first.
+    awaiting_room: Vec<RoomRequest>,
     /// The value of `--n-concurrent`.
     n_concurrent: Option<u32>,
     /// The trials that have a row, by their model's alias and the model that replied under that alias.
@@ -186,6 +194,7 @@ impl<'a> Dispatcher<'a> {
         let expected = expected_durations(state.planned, &shared.context.store);
         let schedule =
             Schedule::new(state.plan, state.planned, expected, n_concurrent, admission.covers(state.planned));
+        let (room_sender, room_requests) = mpsc::unbounded_channel();
         Self {
             state,
             schedule,
@@ -204,6 +213,9 @@ impl<'a> Dispatcher<'a> {
             monitors: Vec::new(),
             command_slots: Semaphore::new(MAX_COMMANDS).into(),
             scoring_slots: HashMap::new(),
+            room_sender,
+            room_requests,
+            awaiting_room: Vec::new(),
             n_concurrent,
             trials_by_reply_model: HashMap::new(),
             has_stale_trials: false,
@@ -249,6 +261,7 @@ impl<'a> Dispatcher<'a> {
                 }
                 Some(line) = output.recv() => self.state.emit(Event::Output { step: &line.label, line: &line.text }),
                 Some(notice) = self.sandboxes.next_notice() => self.state.emit(Event::Note(&notice)),
+                Some(request) = self.room_requests.recv() => self.awaiting_room.push(request),
                 joined = self.tasks.join_next() => match joined {
                     Some(Ok(done)) => self.handle(done),
                     Some(Err(error)) => std::panic::resume_unwind(error.into_panic()),
@@ -314,6 +327,7 @@ impl<'a> Dispatcher<'a> {
 
     /// Starts everything that can start.
     fn advance(&mut self, output: &mpsc::Sender<OutputLine>) {
+        self.grant_room();
         loop {
             if self.is_stopping() {
                 for trial in self.schedule.queue.drain() {
@@ -354,6 +368,7 @@ impl<'a> Dispatcher<'a> {
                 self.after_scoring(&result);
                 self.state.record_extra_score(extra, result.source, result.scored);
             }
+            Done::Released(claim) => self.schedule.queue.release_claim(claim),
             Done::Evaluated { gate, evaluation } => self.handle_evaluation(gate, evaluation),
             Done::Prepared { gate, extras, result } => self.start_extra_trials(gate, extras, result),
             Done::Predicted { warnings } => {

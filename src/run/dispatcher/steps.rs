@@ -14,7 +14,7 @@ use crate::run::cell_id::CellId;
 use crate::run::host_command::{HostCommand, OutputLine};
 use crate::run::queue::TrialState;
 use crate::run::state::NotRun;
-use crate::score::Scoring;
+use crate::score::{Room, Scoring};
 use crate::util::text;
 
 impl Dispatcher<'_> {
@@ -51,16 +51,18 @@ impl Dispatcher<'_> {
 
     fn start_scoring(&mut self, id: CellId, score: &Score) {
         for (position, (trial, row)) in self.state.begin_scoring(id, score).into_iter().enumerate() {
-            self.spawn_scoring(id, trial, row, move |result| Done::Scored { cell: id, position, result });
+            self.spawn_scoring(id, trial, row, None, move |result| Done::Scored { cell: id, position, result });
         }
     }
 
-    /// Scores one row for the cell `id`, which belongs to a `score` step or has a dataset with criteria.
+    /// Scores one row for the cell `id`, which belongs to a `score` step or has a dataset with criteria. `index` is the
+    /// trial's place in the queue, if the scoring is part of the trial.
     pub(super) fn spawn_scoring(
         &mut self,
         id: CellId,
         trial: &PlannedTrial,
         source: Row,
+        index: Option<usize>,
         done: impl FnOnce(Box<ScoredRow>) -> Done + Send + 'static,
     ) {
         let cell = &self.state.plan.graph[id.0].cells[id.1];
@@ -74,7 +76,12 @@ impl Dispatcher<'_> {
         };
         let slots =
             self.scoring_slots.entry(pool).or_insert_with(|| Semaphore::new(concurrency as usize).into()).clone();
+        // A running trial has its share of the machine already.
+        let has_room =
+            index.is_some_and(|index| matches!(self.schedule.queue.state(index), TrialState::Running { .. }));
+        let room = Room { requests: self.room_sender.clone(), overcommit: trial.eval.overcommit };
         let scoring = Scoring {
+            room: (!has_room).then_some(room),
             rubric: rubrics.of(&trial.spec.task.name).clone(),
             spec: trial.spec.clone(),
             context: self.shared.context.clone(),

@@ -220,7 +220,7 @@ impl Dispatcher<'_> {
             // gate's early verdict, while the judge falls behind.
             let source = self.state.stored_row(index, trial, origin);
             let done = move |result| Done::TrialScored { trial: index, result };
-            return self.spawn_scoring(self.state.cell_of(index), planned, source, done);
+            return self.spawn_scoring(self.state.cell_of(index), planned, source, Some(index), done);
         }
         self.schedule.queue.set_state(index, TrialState::Ended);
         self.state.record_stored(index, trial, origin);

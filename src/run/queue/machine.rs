@@ -16,6 +16,14 @@ pub struct Resources {
     memory_mb: u64,
 }
 
+/// The share of a machine that is held by a sandbox which belongs to no running trial.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Claim {
+    /// The machine's index in the queue.
+    pub(super) machine: usize,
+    pub(super) resources: Resources,
+}
+
 #[derive(Clone)]
 pub struct MachinePool {
     pub machine: Machine,

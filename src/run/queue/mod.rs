@@ -2,6 +2,7 @@
 //!
 //! The queue does no I/O, and knows cells and trials only by their indices.
 
+mod claims;
 mod machine;
 mod pool;
 #[cfg(test)]
@@ -11,7 +12,7 @@ use std::collections::{HashMap, VecDeque};
 
 use crate::plan::DEFAULT_CONCURRENCY;
 use crate::sandbox::Machine;
-pub use machine::Demand;
+pub use machine::{Claim, Demand};
 use machine::{MachinePool, Resources};
 pub use pool::PaceChange;
 use pool::Pool;
@@ -114,6 +115,7 @@ pub struct Queue {
     pools: Vec<Pool>,
     pools_by_name: HashMap<PoolName, usize>,
     machines: Vec<MachinePool>,
+    claims: Vec<Claim>,
     /// The cells that have `Queued` trials. The cell that has waited longest is first, so cells are served round-robin.
     rotation: VecDeque<usize>,
     /// The `AwaitingBudget` trials, oldest first.
@@ -131,6 +133,7 @@ impl Queue {
             pools: vec![run_pool],
             pools_by_name: HashMap::new(),
             machines: Vec::new(),
+            claims: Vec::new(),
             rotation: VecDeque::new(),
             awaiting_budget: Vec::new(),
         }
@@ -164,11 +167,16 @@ impl Queue {
 
     /// Makes a `Pending` trial wait for room on `machine`, where it reserves its demand divided by `overcommit`.
     pub fn place(&mut self, trial: usize, machine: &Machine, demand: Demand, overcommit: f64) {
-        let index = self.machines.iter().position(|pool| pool.machine == *machine).unwrap_or_else(|| {
+        let index = self.machine_index(machine);
+        self.trials[trial].placement = Some((index, self.machines[index].reservation(demand, overcommit)));
+    }
+
+    /// Finds or creates the machine's pool, and returns its index.
+    fn machine_index(&mut self, machine: &Machine) -> usize {
+        self.machines.iter().position(|pool| pool.machine == *machine).unwrap_or_else(|| {
             self.machines.push(MachinePool::new(machine.clone()));
             self.machines.len() - 1
-        });
-        self.trials[trial].placement = Some((index, self.machines[index].reservation(demand, overcommit)));
+        })
     }
 
     pub fn state(&self, trial: usize) -> TrialState {

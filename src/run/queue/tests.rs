@@ -124,6 +124,31 @@ fn a_machine_is_not_held_for_a_trial_that_has_left_the_queue() {
     assert_eq!(start_all(&mut queue), [trials[1]]);
 }
 
+#[test]
+fn a_claim_and_a_trial_wait_for_each_other() {
+    let mut queue = Queue::new(None);
+    let cell = queue.add_cell(limit("box", None), limit("agent", None));
+    let trial = push_asking(&mut queue, cell, (3.0, 0), 1.0);
+    let demand = Demand { cpus: 2.0, memory_mb: 0 };
+    let claim = queue.claim(&MACHINE, demand, 1.0).unwrap();
+    assert!(start_all(&mut queue).is_empty());
+    assert_eq!(start_all(&mut queue.without_claims()), [trial]);
+    queue.release_claim(claim);
+    assert_eq!(start_all(&mut queue), [trial]);
+    assert!(queue.claim(&MACHINE, demand, 1.0).is_none());
+}
+
+#[test]
+fn a_retry_goes_ahead_of_its_cells_other_trials() {
+    let mut queue = Queue::new(Some(1));
+    let cell = queue.add_cell(limit("box", None), limit("agent", None));
+    let [retried, second, third] = [(); 3].map(|()| push(&mut queue, cell));
+    assert_eq!(start_all(&mut queue), [retried]);
+    queue.set_state(retried, TrialState::BackingOff);
+    queue.requeue_first(retried);
+    assert_eq!(queue.upcoming(3), [retried, second, third]);
+}
+
 #[derive(Clone, Debug)]
 struct Limits {
     n_concurrent: Option<u32>,

@@ -140,7 +140,7 @@ impl<'a> Simulation<'a> {
         cell_ids.sort_by_key(|id| schedule.cells[id]);
         Self {
             schedule,
-            queue: schedule.queue.clone(),
+            queue: schedule.queue.without_claims(),
             cell_ids,
             now: Duration::ZERO,
             ends: BinaryHeap::new(),
