@@ -10,7 +10,6 @@ use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tar::{Builder, EntryType};
-use tokio::sync::Mutex;
 use walkdir::WalkDir;
 
 use super::provider::Bundle;
@@ -25,7 +24,7 @@ pub const FILE: &str = "bundle.tar.gz";
 pub const END_MARKER: &str = ".evalwright-unpacked";
 const MEASURES_FILE: &str = "measures.json";
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Content {
     /// A folder that never changes, and is named by what it holds.
     Folder(PathBuf),
@@ -41,9 +40,6 @@ struct Measures {
 
 /// Returns the bundle, which is packed once and kept in the downloads folder.
 pub async fn packed(content: &Content) -> Result<Bundle, Error> {
-    // Callers wait on an async lock while the first one packs, so that they do not each hold a blocking thread.
-    static PACKING: Mutex<()> = Mutex::const_new(());
-    let _guard = PACKING.lock().await;
     let content = content.clone();
     let packed = tokio::task::spawn_blocking(move || find_or_pack(&content)).await;
     let packed = packed.map_err(|error| error.to_string()).flatten();

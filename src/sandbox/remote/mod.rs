@@ -37,7 +37,7 @@ mod upload;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
@@ -45,7 +45,10 @@ use tokio::sync::OnceCell;
 
 use super::outbound::{Outbound, Route};
 use super::registry::{self, Repository};
-use super::{Backend, Error, Handle, Image, ImageSource, Owner, Sandbox, SandboxRequirements, Started, Variables};
+use super::tunnel::program::OwnProgram;
+use super::{
+    Backend, Error, Handle, Image, ImageSource, Owner, Sandbox, SandboxRequirements, Started, Variables, platform,
+};
 use crate::util::parallel::lock;
 use image_config::ImageConfig;
 use images::{Images, Wanted};
@@ -81,6 +84,8 @@ pub struct RemoteBackend {
     abilities: OnceCell<Abilities>,
     images: Images,
     programs: Programs,
+    /// The copy of evalwright that serves a tunnel in this service's sandboxes.
+    own_program: OnceLock<Result<OwnProgram, Error>>,
     tunnels: TunnelRecord,
     /// The settings of each prepared image, by [`Image::id`].
     configs: Mutex<HashMap<String, ImageConfig>>,
@@ -93,6 +98,7 @@ impl RemoteBackend {
         Self {
             programs: Programs::new(provider.clone(), owner.notices.clone()),
             provider,
+            own_program: OnceLock::new(),
             tunnels: TunnelRecord::default(),
             abilities: OnceCell::new(),
             images: Images::new(service, owner),
@@ -105,6 +111,11 @@ impl RemoteBackend {
 
     async fn abilities(&self) -> Result<Abilities, Error> {
         self.abilities.get_or_try_init(|| self.provider.hello()).await.copied()
+    }
+
+    fn own_program(&self) -> Result<&OwnProgram, Error> {
+        let found = self.own_program.get_or_init(|| OwnProgram::find(platform::processor(&self.service.platform)));
+        found.as_ref().map_err(Error::clone)
     }
 }
 
@@ -124,7 +135,7 @@ impl Backend for RemoteBackend {
         } else if matches!(requirements.image, ImageSource::Build { .. }) && !can_build {
             "an image built, with no `registry` set"
         } else if Filter::choose(requirements, &abilities).needs_tunnel(requirements) {
-            return start::own_program(&self.service).and(self.tunnels.check());
+            return self.own_program().and(self.tunnels.check());
         } else {
             return Ok(());
         };
@@ -149,7 +160,7 @@ impl Backend for RemoteBackend {
         let abilities = self.abilities().await?;
         let may_need_tunnel = (requirements.may_use_gateway && abilities.streams)
             || Filter::choose(requirements, &abilities).needs_tunnel(requirements);
-        let tunnel = if may_need_tunnel { start::own_program(&self.service).ok() } else { None };
+        let tunnel = if may_need_tunnel { self.own_program().ok() } else { None };
         let programs = start::programs(requirements, tunnel, false);
         let bundles = self.programs.prepare(programs, abilities.stores).await?.stored();
         let wanted = Wanted { requirements, bundles: &bundles };
@@ -180,18 +191,21 @@ impl Backend for RemoteBackend {
     ) -> Result<Started, Error> {
         let image = image.id.as_deref().unwrap_or_default();
         let abilities = self.abilities().await?;
+        let filter = Filter::choose(requirements, &abilities);
         let start = Start {
             service: &self.service,
             owner: &self.owner,
             provider: &self.provider,
             abilities,
+            filter,
+            tunnel_program: filter.needs_tunnel(requirements).then(|| self.own_program()).transpose()?,
             tunnels: &self.tunnels,
             image,
             config: lock(&self.configs)[image].clone(),
             requirements,
             variables,
         };
-        let delivery = self.programs.prepare(start.programs()?, abilities.stores).await?;
+        let delivery = self.programs.prepare(start.programs(), abilities.stores).await?;
         self.was_used.store(true, Ordering::Relaxed);
         let sandbox = Box::pin(start.run(delivery)).await?;
         Ok(Started { sandbox: Box::new(sandbox), warnings: Vec::new() })

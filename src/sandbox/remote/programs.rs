@@ -35,6 +35,7 @@ pub struct Program {
 pub struct Programs {
     provider: Arc<RetryingProvider>,
     notices: Notices,
+    packed: Mutex<HashMap<Content, Arc<OnceCell<Bundle>>>>,
     /// The service's id for each bundle, by the bundle's hash. It is `None` if storing failed.
     stored: Mutex<HashMap<String, Arc<OnceCell<Option<String>>>>>,
     downloader: Downloader,
@@ -72,6 +73,7 @@ impl Programs {
         Self {
             provider,
             notices,
+            packed: Mutex::default(),
             stored: Mutex::default(),
             downloader: Downloader::default(),
             queue: UploadQueue::new(),
@@ -84,7 +86,8 @@ impl Programs {
     pub async fn prepare(&self, programs: Vec<Program>, can_store: bool) -> Result<Delivery<'_>, Error> {
         let mut items = Vec::new();
         for program in programs {
-            let bundle = bundle::packed(&program.content).await?;
+            let slot = lock(&self.packed).entry(program.content.clone()).or_default().clone();
+            let bundle = slot.get_or_try_init(|| bundle::packed(&program.content)).await?.clone();
             let stored = if can_store { self.store(&program, &bundle).await } else { None };
             items.push(Item { program, bundle, stored, expects_upload: false });
         }
@@ -114,12 +117,15 @@ impl Programs {
     }
 
     /// Gets a program into the sandbox without an upload, or returns why that is impossible.
-    async fn fetch(&self, sandbox: &RemoteSandbox, item: &Item) -> Result<(), Error> {
+    async fn fetch(&self, sandbox: &RemoteSandbox, item: &Item, gunzip: Option<&str>) -> Result<(), Error> {
         let folder = item.program.folder;
         let mut result = Err(Error::permanent("the service does not store it, and the sandbox cannot download it"));
         if let Some(stored) = &item.stored {
-            let script = r#"[[ -e $1/$2 ]] || { mkdir -p "$1" && tar -xzpf "$3" -C "$1"; }"#;
-            result = sandbox.run_script("unpack the stored copy", script, &[folder, END_MARKER, &stored.archive]).await;
+            let script = r#"[[ -e $1/$2 ]] && exit
+                [[ $4 ]] || { echo "the image has no gzip or python3" >&2; exit 1; }
+                set -o pipefail; mkdir -p "$1" && $4 <"$3" | tar -xpf - -C "$1""#;
+            let arguments = [folder, END_MARKER, &stored.archive, gunzip.unwrap_or_default()];
+            result = sandbox.run_script("unpack the stored copy", script, &arguments).await;
         }
         match &item.program.published {
             Some(file) if result.is_err() => self.downloader.download(sandbox, file, folder).await,
@@ -175,12 +181,17 @@ impl Delivery<'_> {
     }
 
     /// Puts each program into its folder, and gives up the turn.
-    pub async fn deliver(&mut self, sandbox: &RemoteSandbox, image: &str, has_gzip: bool) -> Result<Delivered, Error> {
+    pub async fn deliver(
+        &mut self,
+        sandbox: &RemoteSandbox,
+        image: &str,
+        gunzip: Option<&str>,
+    ) -> Result<Delivered, Error> {
         let shared = self.shared;
         let mut _turn = self.turn.take();
         for item in &mut self.items {
             let image_and_bundle = (image.to_owned(), item.bundle.sha256.clone());
-            let Err(reason) = shared.fetch(sandbox, item).await else {
+            let Err(reason) = shared.fetch(sandbox, item, gunzip).await else {
                 lock(&shared.uploaded_last).remove(&image_and_bundle);
                 continue;
             };
@@ -191,7 +202,7 @@ impl Delivery<'_> {
                 let Some(turn) = shared.queue.turn_if_free(item.bundle.size) else { return Ok(Delivered::NeedsTurn) };
                 _turn = Some(turn);
             }
-            upload::upload(&shared.provider, sandbox, &item.bundle, item.program.folder, has_gzip).await?;
+            upload::upload(&shared.provider, sandbox, &item.bundle, item.program.folder, gunzip).await?;
         }
         Ok(Delivered::All)
     }

@@ -13,12 +13,15 @@ pub const PIECE: u64 = 8 << 20;
 
 /// The programs that the script needs in an image.
 const TOOLS: &str = "bash base64 cat head mv rm setsid sleep tail tar";
+/// The programs that can decompress gzip, each with its command. An image whose packages are few may have only Python.
+const GUNZIP_COMMANDS: [(&str, &str); 2] = [("gzip", "gzip -d"), ("python3", "python3 -I -m gzip -d")];
 
 /// Returns a command that creates [`FOLDER`] and prints the missing tools, for [`ToolCheck`] to read.
 pub fn tool_check_command() -> String {
+    let optional = GUNZIP_COMMANDS.map(|(tool, _)| tool).join(" ");
     format!(
         "PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin; mkdir -p -m 700 {FOLDER} || exit; printf evalwright-lacks:; \
-         for tool in {TOOLS} gzip; do command -v $tool >/dev/null || printf ' %s' $tool; done; echo :end"
+         for tool in {TOOLS} {optional}; do command -v $tool >/dev/null || printf ' %s' $tool; done; echo :end"
     )
 }
 
@@ -35,14 +38,17 @@ pub fn probe_command() -> String {
 
 pub struct ToolCheck {
     pub missing: Vec<String>,
-    pub has_gzip: bool,
+    /// The command that decompresses gzip from its standard input, if the image has one.
+    pub gunzip: Option<&'static str>,
 }
 
 impl ToolCheck {
     pub fn read(output: &str) -> Option<Self> {
-        let missing = output.split_once("evalwright-lacks:")?.1.split_once(":end")?.0.split_whitespace();
-        let (gzip, missing): (Vec<_>, Vec<_>) = missing.map(str::to_owned).partition(|tool| tool == "gzip");
-        Some(Self { missing, has_gzip: gzip.is_empty() })
+        let lacking = output.split_once("evalwright-lacks:")?.1.split_once(":end")?.0;
+        let lacks = |tool: &str| lacking.split_whitespace().any(|name| name == tool);
+        let missing = TOOLS.split(' ').filter(|tool| lacks(tool)).map(str::to_owned).collect();
+        let gunzip = GUNZIP_COMMANDS.into_iter().find(|(tool, _)| !lacks(tool)).map(|(_, command)| command);
+        Some(Self { missing, gunzip })
     }
 }
 

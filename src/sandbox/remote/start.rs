@@ -19,9 +19,7 @@ use super::retrying_provider::RetryingProvider;
 use super::service::Service;
 use super::tunnel::{self, Tunnel, TunnelRecord};
 use crate::sandbox::tunnel::program::OwnProgram;
-use crate::sandbox::{
-    Condition, Error, Exec, KEEP_ALIVE, Owner, Sandbox, SandboxRequirements, Variables, archive, platform,
-};
+use crate::sandbox::{Condition, Error, Exec, KEEP_ALIVE, Owner, Sandbox, SandboxRequirements, Variables, archive};
 use crate::util::digest::random_hex;
 use crate::util::text;
 
@@ -31,6 +29,9 @@ pub struct Start<'a> {
     pub owner: &'a Owner,
     pub provider: &'a Arc<RetryingProvider>,
     pub abilities: Abilities,
+    pub filter: Filter,
+    /// The copy of evalwright, if the sandbox needs a tunnel.
+    pub tunnel_program: Option<&'a OwnProgram>,
     pub tunnels: &'a TunnelRecord,
     /// The service's id for the image, and the image's settings.
     pub image: &'a str,
@@ -39,12 +40,8 @@ pub struct Start<'a> {
     pub variables: &'a Variables,
 }
 
-pub fn own_program(service: &Service) -> Result<OwnProgram, Error> {
-    OwnProgram::find(platform::processor(&service.platform))
-}
-
 /// Returns the programs that a sandbox needs. `tunnel` is the copy of evalwright, if it needs that.
-pub fn programs(requirements: &SandboxRequirements, tunnel: Option<OwnProgram>, is_online: bool) -> Vec<Program> {
+pub fn programs(requirements: &SandboxRequirements, tunnel: Option<&OwnProgram>, is_online: bool) -> Vec<Program> {
     let agent = requirements.mount.as_ref().map(|mount| Program {
         name: "the agent",
         content: Content::Folder(mount.folder.clone()),
@@ -53,7 +50,7 @@ pub fn programs(requirements: &SandboxRequirements, tunnel: Option<OwnProgram>, 
     });
     let tunnel = tunnel.map(|program| Program {
         name: "the copy of evalwright that carries the gateway",
-        content: Content::OwnProgram(program),
+        content: Content::OwnProgram(program.clone()),
         folder: tunnel::FOLDER,
         published: None,
     });
@@ -61,18 +58,12 @@ pub fn programs(requirements: &SandboxRequirements, tunnel: Option<OwnProgram>, 
 }
 
 impl Start<'_> {
-    fn filter(&self) -> Filter {
-        Filter::choose(self.requirements, &self.abilities)
-    }
-
     fn first_network(&self) -> Network {
-        self.filter().first_network(self.requirements, self.variables.first_policy.as_ref())
+        self.filter.first_network(self.requirements, self.variables.first_policy.as_ref())
     }
 
-    pub fn programs(&self) -> Result<Vec<Program>, Error> {
-        let needs_tunnel = self.filter().needs_tunnel(self.requirements);
-        let tunnel = needs_tunnel.then(|| own_program(self.service)).transpose()?;
-        Ok(programs(self.requirements, tunnel, self.first_network() == Network::Public))
+    pub fn programs(&self) -> Vec<Program> {
+        programs(self.requirements, self.tunnel_program, self.first_network() == Network::Public)
     }
 
     pub async fn run(&self, mut delivery: Delivery<'_>) -> Result<ConnectedSandbox, Error> {
@@ -111,8 +102,7 @@ impl Start<'_> {
             labels: labels.into_iter().chain(trial_labels).collect(),
             resources: images::resources(requirements),
             network: self.first_network(),
-            changes_network: self.filter() == Filter::Service
-                && requirements.egress.is_some_and(|egress| egress.changes),
+            changes_network: self.filter == Filter::Service && requirements.egress.is_some_and(|egress| egress.changes),
             lifetime_sec: terms.term.as_secs(),
             bundles: delivery.stored(),
             programs_mb: delivery.disk_mb(),
@@ -125,7 +115,7 @@ impl Start<'_> {
         config.workdir = requirements.workdir.clone().or(config.workdir);
         let lease = Lease::start(self.provider.clone(), id.clone(), terms);
         let sandbox = RemoteSandbox::new(self.provider.clone(), id, config);
-        Ok(ConnectedSandbox::new(sandbox, self.provider.clone(), lease, self.filter(), request.network))
+        Ok(ConnectedSandbox::new(sandbox, self.provider.clone(), lease, self.filter, request.network))
     }
 
     /// Provides the programs and the tunnel, creates the working folder and starts the entrypoint.
@@ -138,14 +128,14 @@ impl Start<'_> {
             let kind = self.service.provider.name();
             return Err(Error::permanent(format!("the image lacks {missing}, which a `{kind}` sandbox needs")));
         }
-        if delivery.deliver(&sandbox.inner, self.image, tools.has_gzip).await? == Delivered::NeedsTurn {
+        if delivery.deliver(&sandbox.inner, self.image, tools.gunzip).await? == Delivered::NeedsTurn {
             return Ok(Delivered::NeedsTurn);
         }
         if let Some(certificates) = &variables.outbound.certificates {
             sandbox.put(archive::of_small_mount(certificates)?).await?;
         }
-        if self.filter().needs_tunnel(requirements) {
-            let tunnel = self.open_tunnel(&sandbox.inner).await?;
+        if let Some(program) = self.tunnel_program {
+            let tunnel = self.open_tunnel(&sandbox.inner, program).await?;
             sandbox.set_tunnel(tunnel);
         }
         if let Some(workdir) = requirements.workdir.as_ref().filter(|workdir| Some(*workdir) != image.workdir.as_ref())
@@ -160,15 +150,14 @@ impl Start<'_> {
         Ok(Delivered::All)
     }
 
-    async fn open_tunnel(&self, sandbox: &RemoteSandbox) -> Result<Tunnel, Error> {
+    async fn open_tunnel(&self, sandbox: &RemoteSandbox, program: &OwnProgram) -> Result<Tunnel, Error> {
         // Unless the proxy is the sandbox's only way out, the sandbox has no business with this machine's network.
-        let acceptor = match self.filter() {
+        let acceptor = match self.filter {
             Filter::Proxy => &self.variables.acceptor,
             Filter::None | Filter::Service => &self.variables.gateway_acceptor,
         };
         let acceptor = acceptor.clone().ok_or_else(|| Error::permanent("the sandbox has no egress proxy"))?;
-        let program = own_program(self.service)?;
-        let opened = Tunnel::open(self.provider.clone(), sandbox.id.clone(), &program, acceptor).await;
+        let opened = Tunnel::open(self.provider.clone(), sandbox.id.clone(), program, acceptor).await;
         // A sandbox that was lost says nothing about the service's streams.
         if opened.is_ok() || sandbox.condition().await == Condition::Running {
             self.tunnels.record(&opened, &self.owner.notices);

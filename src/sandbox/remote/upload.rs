@@ -46,16 +46,17 @@ fn weight(bytes: u64) -> u32 {
     (bytes >> 20).clamp(LIGHTEST_MB.into(), HEAVIEST_MB.into()) as u32
 }
 
-/// Uploads a bundle and unpacks it into `folder`. It is sent uncompressed to a sandbox that has no `gzip`.
+/// Uploads a bundle and unpacks it into `folder`. It is sent uncompressed to a sandbox that has no `gunzip` command.
 pub async fn upload(
     provider: &RetryingProvider,
     sandbox: &RemoteSandbox,
     bundle: &Bundle,
     folder: &str,
-    has_gzip: bool,
+    gunzip: Option<&str>,
 ) -> Result<(), Error> {
     let file = File::open(&bundle.local).map_err(temp_file_error)?;
-    let mut source: Box<dyn Read + Send> = if has_gzip { Box::new(file) } else { Box::new(GzDecoder::new(file)) };
+    let mut source: Box<dyn Read + Send> =
+        if gunzip.is_some() { Box::new(file) } else { Box::new(GzDecoder::new(file)) };
     let prefix = format!("{FOLDER}/{}.", random_hex(16));
     for number in 0.. {
         let (mut file, piece) = provider.temp_file()?.into_parts();
@@ -68,6 +69,7 @@ pub async fn upload(
         }
         sandbox.upload(&piece, &format!("{prefix}{number:06}")).await?;
     }
-    let script = r#"mkdir -p "$3" && cat "$2"* | tar "$1" - -C "$3"; code=$?; rm -f "$2"*; exit $code"#;
-    sandbox.run_script("unpack files", script, &[if has_gzip { "-xzpf" } else { "-xpf" }, &prefix, folder]).await
+    let script =
+        r#"set -o pipefail; mkdir -p "$3" && cat "$2"* | $1 | tar -xpf - -C "$3"; code=$?; rm -f "$2"*; exit $code"#;
+    sandbox.run_script("unpack files", script, &[gunzip.unwrap_or("cat"), &prefix, folder]).await
 }

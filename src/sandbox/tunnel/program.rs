@@ -11,7 +11,7 @@ use crate::util::digest::Digest;
 const BINARY_VARIABLE: &str = "EVALWRIGHT_LINUX_BINARY";
 
 /// This program's binary, followed by the shared libraries that it needs.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct OwnProgram(pub Vec<PathBuf>);
 
 impl OwnProgram {

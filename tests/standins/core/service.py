@@ -111,7 +111,9 @@ class Service:
             if limit["route"] == route and limit["waited"] is None:
                 limit["waited"] = time.monotonic() - limit["at"]
         names = [name for name in NAMES if name != "truncate" and (name != "expire_token" or self.tokens.valid)]
-        fault = self.faults.take(names, request["kind"], lambda: f"{request['path']} {request.get('body')}")
+        fault = self.faults.take(
+            names, request["kind"], lambda: f"{request['path']} {request.get('query')} {request.get('body')}"
+        )
         match fault and fault["arm"]:
             case "rate_limit":
                 seconds = fault.get("seconds", 1)

@@ -5,6 +5,7 @@ use reqwest::Response;
 use serde_json::{Value as Json, json};
 
 use super::client::{Created, Daytona};
+use super::toolbox::process_body;
 use crate::sandbox::egress::Connection;
 use crate::sandbox::remote::provider::Fault;
 use crate::sandbox::remote::rest::events::Event;
@@ -19,14 +20,7 @@ struct Process {
 
 impl Daytona {
     pub(super) async fn start_stream(&self, sandbox: &str, command: &str) -> Result<Connection, Failure> {
-        let body = json!({
-            "kind": "exec",
-            "argv": ["sh", "-c", command],
-            "cwd": "/",
-            "user": "root",
-            "stdin": "open",
-            "keepLogs": "on_exit_ttl",
-        });
+        let body = process_body(command, "open");
         let Created { id } =
             self.toolbox_json(sandbox, |base| Call::post_json(format!("{base}/processes"), body)).await?;
         Ok(stream::connect(Process { daytona: self.clone(), sandbox: sandbox.to_owned(), id }))

@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::Response;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 use tokio::time::Instant;
 
 use super::client::{Daytona, LONG_POLL_MS, Sandbox, Toolbox};
@@ -60,6 +60,18 @@ fn toolbox_url(proxy: &str, id: &str) -> String {
     }
 }
 
+/// Returns the request that starts a shell command as root. `stdin` is `open` or `closed`.
+pub(super) fn process_body(command: &str, stdin: &str) -> Json {
+    json!({
+        "kind": "exec",
+        "argv": ["sh", "-c", command],
+        "cwd": "/",
+        "user": "root",
+        "stdin": stdin,
+        "keepLogs": "on_exit_ttl",
+    })
+}
+
 impl Daytona {
     /// Records a sandbox's toolbox and returns it. Returns `None` if the sandbox has no toolbox address.
     pub(super) fn register_toolbox(&self, sandbox: &Sandbox) -> Option<Arc<Toolbox>> {
@@ -108,15 +120,8 @@ impl Daytona {
     /// Runs a command. The toolbox ends it after `limit`, in case it hangs and nobody is waiting for it any more.
     pub(super) async fn execute(&self, id: &str, command: &str, limit: Duration) -> Result<CommandOutput, Failure> {
         let since = Instant::now();
-        let body = json!({
-            "kind": "exec",
-            "argv": ["sh", "-c", command],
-            "cwd": "/",
-            "user": "root",
-            "stdin": "closed",
-            "timeoutMs": limit.as_secs() * 1000,
-            "keepLogs": "on_exit_ttl",
-        });
+        let mut body = process_body(command, "closed");
+        body["timeoutMs"] = json!(limit.as_secs() * 1000);
         let start = |base: &str| Call::post_json(format!("{base}/processes"), body);
         let process: Process =
             self.toolbox_json(id, |base| start(base).query("waitMs", LONG_POLL_MS).query("logs", "text")).await?;
