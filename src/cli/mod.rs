@@ -112,7 +112,10 @@ impl Cli {
     }
 }
 
+// Deferring describes only the chosen command's flags, which shortens every start. A struct of flags must then have no
+// doc comment, because it would replace the description of the command.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Validate pipelines, tasks or folders of tasks, without needing a sandbox or any secret
     Check(check::Check),

@@ -49,7 +49,7 @@ impl RegistryFlags {
     }
 }
 
-/// The flags that affect how a pipeline is read. `check` takes these flags too.
+// The flags that affect how a pipeline is read. `check` takes these flags too.
 #[derive(Args)]
 pub struct PipelineFlags {
     /// Set one of the pipeline's `vars`
@@ -168,7 +168,7 @@ impl Selection {
     }
 }
 
-/// The flags that decide which stored trials are reused, and which run is continued.
+// The flags that decide which stored trials are reused, and which run is continued.
 #[derive(Args)]
 pub struct ReuseFlags {
     /// Do not reuse trials from earlier runs

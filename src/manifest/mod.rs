@@ -27,7 +27,7 @@ use serde_json::Value as Json;
 
 use crate::agent::definition::Definition;
 use crate::util::diagnostic::{Diagnostic, Diagnostics, Source, Span};
-use crate::util::git::{self, Checkout, Revision};
+use crate::util::git::{self, Checkout, LazyCheckout};
 use crate::util::input::Limit;
 use crate::util::text;
 use node::{Field, Kind, Node, Scalar};
@@ -41,7 +41,7 @@ pub struct Manifest {
     /// The file's canonical path.
     pub path: PathBuf,
     pub name: String,
-    pub checkout: Checkout,
+    pub checkout: LazyCheckout,
     /// The maps that every template can read: `vars`, `env` and `git`.
     pub scope: Scope,
     pub datasets: Entries,
@@ -66,17 +66,12 @@ impl Manifest {
     pub fn load(
         source: &Arc<Source>,
         overrides: &[(String, String)],
-        known_checkout: Option<Checkout>,
+        known_checkout: Option<LazyCheckout>,
         diagnostics: &mut Diagnostics,
     ) -> Option<Self> {
         let path = source.path.clone();
-        // Asking git and building the schema take most of a small pipeline's loading time, so they run in parallel.
-        let (root, checkout) = std::thread::scope(|scope| {
-            let git = scope.spawn(|| known_checkout.unwrap_or_else(|| Checkout::of(Span::new(source, 0..0).folder())));
-            let root = read_file(source, FileRole::Pipeline, diagnostics);
-            (root, git.join().unwrap_or_default())
-        });
-        let root = root?;
+        let root = read_file(source, FileRole::Pipeline, diagnostics)?;
+        let checkout = known_checkout.unwrap_or_else(|| Checkout::lazily(root.span.folder().to_owned()));
         let mut sections = merge_imports(&root, &mut vec![path.clone()], diagnostics);
         let [_, datasets, ..] = &mut sections;
         datasets.values_mut().for_each(|dataset| keep_inline_rows_as_text(&mut dataset.value));
@@ -93,8 +88,13 @@ impl Manifest {
         }
 
         let [declared, datasets, agents, sandboxes, prices] = sections;
-        let scope =
-            vars::resolve(declared, overrides, &host_scope(&checkout.revision, &root.span), &root.span, diagnostics);
+        let scope = vars::resolve(
+            declared,
+            overrides,
+            &host_scope(checkout.clone(), root.span.clone()),
+            &root.span,
+            diagnostics,
+        );
         let name = root.get("name").and_then(|name| read::<String>(name, &["name"], &scope, diagnostics).0);
         let name = name.unwrap_or_else(|| default_name(&path, root.span.folder()));
         let budget_usd = root.get("budget_usd").and_then(|budget| read(budget, &["budget_usd"], &scope, diagnostics).0);
@@ -291,10 +291,10 @@ fn read_import(import: &Node, chain: &mut Vec<PathBuf>, diagnostics: &mut Diagno
 }
 
 /// Returns a scope that holds `env` and `git`.
-fn host_scope(revision: &Revision, span: &Span) -> Scope {
+fn host_scope(checkout: LazyCheckout, span: Span) -> Scope {
     let env: Json = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
         .collect();
-    let git = serde_json::json!(revision);
-    Scope::default().with("env", scope::from_json(&env, span)).with("git", scope::from_json(&git, span))
+    let with_env = Scope::default().with("env", scope::from_json(&env, &span));
+    with_env.with_lazy("git", move || scope::from_json(&serde_json::json!(checkout.revision), &span))
 }

@@ -1,10 +1,11 @@
 //! Holds the values that a template can read, and finds where a template reads them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::fmt;
+use std::sync::{Arc, LazyLock};
 
 use minijinja::Value;
-use minijinja::value::Serde;
+use minijinja::value::{Enumerator, Object, Serde};
 use serde_json::Value as Json;
 
 use super::node::{Field, Kind, Node, Scalar};
@@ -14,16 +15,27 @@ use crate::util::text;
 /// The maps that a template can read, such as `vars`, `env`, `git`, `matrix` and `steps`. A scope is cheap to clone.
 #[derive(Clone, Default)]
 pub struct Scope {
-    /// Each map is held both as a node and in the template library's form.
-    maps: BTreeMap<&'static str, Arc<(Node, Value)>>,
+    maps: BTreeMap<&'static str, Arc<Map>>,
 }
+
+/// A map both as a node and in the template library's form. It is made when it is first read.
+type Map = LazyLock<(Node, Value), Box<dyn FnOnce() -> (Node, Value) + Send>>;
 
 impl Scope {
     /// Returns a copy of the scope that also has `map` under `name`.
     pub fn with(&self, name: &'static str, map: Node) -> Self {
-        let value = to_value(&map);
+        self.with_lazy(name, move || map)
+    }
+
+    /// Works like [`Self::with`] for a map that takes time to make, and that most templates never read.
+    pub fn with_lazy(&self, name: &'static str, make: impl FnOnce() -> Node + Send + 'static) -> Self {
+        let map = Map::new(Box::new(move || {
+            let node = make();
+            let value = to_value(&node);
+            (node, value)
+        }));
         let mut maps = self.maps.clone();
-        maps.insert(name, Arc::new((map, value)));
+        maps.insert(name, Arc::new(map));
         Self { maps }
     }
 
@@ -43,7 +55,23 @@ impl Scope {
     }
 
     pub fn to_context(&self) -> Value {
-        Value::from_pairs(self.maps.iter().map(|(name, map)| (*name, map.1.clone())))
+        Value::from_object(self.clone())
+    }
+}
+
+impl Object for Scope {
+    fn get_value(self: &Arc<Self>, name: &Value) -> Option<Value> {
+        self.maps.get(name.as_str()?).map(|map| map.1.clone())
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Values(self.names().map(Value::from).collect())
+    }
+}
+
+impl fmt::Debug for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.names()).finish()
     }
 }
 

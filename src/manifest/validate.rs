@@ -60,34 +60,47 @@ impl FileSchema {
 
 /// Reports what is wrong with `node`, which is at `key_path` in a pipeline, and marks each wrong value as broken.
 pub fn check(node: &mut Node, key_path: &[&str], diagnostics: &mut Diagnostics) {
-    check_against(CompiledPipeline::is_valid, &PIPELINE, node, key_path, diagnostics);
+    let document = as_pipeline(node, key_path);
+    if !CompiledPipeline::is_valid(&document) {
+        report(&PIPELINE, &document, node, key_path.len(), diagnostics);
+    }
 }
 
 /// Does the same as [`check`] for a whole agent definition.
 pub fn check_definition(root: &mut Node, diagnostics: &mut Diagnostics) {
-    check_against(CompiledAgent::is_valid, &AGENT, root, &[], diagnostics);
+    let document = wrap(root, &[]);
+    if !CompiledAgent::is_valid(&document) {
+        report(&AGENT, &document, root, 0, diagnostics);
+    }
 }
 
 /// Does the same as [`check`] for the criterion called `name`.
 pub fn check_criterion(node: &mut Node, name: &str, diagnostics: &mut Diagnostics) {
-    check_against(|document| CRITERIA.validator.is_valid(document), &CRITERIA, node, &[name], diagnostics);
+    let document = wrap(node, &[name]);
+    if !CRITERIA.validator.is_valid(&document) {
+        report(&CRITERIA, &document, node, 1, diagnostics);
+    }
 }
 
-fn check_against(
-    is_valid: fn(&Json) -> bool,
-    file_schema: &LazyLock<FileSchema>,
+/// Returns a pipeline that holds only `node`, and that is valid if the node is.
+fn as_pipeline(node: &Node, key_path: &[&str]) -> Json {
+    let mut document = wrap(node, key_path);
+    if !key_path.is_empty() {
+        document["version"] = json!(1);
+    }
+    document
+}
+
+/// Reports the errors of `node`, which lies `root_depth` levels down in `document`.
+fn report(
+    file_schema: &FileSchema,
+    document: &Json,
     node: &mut Node,
-    key_path: &[&str],
+    root_depth: usize,
     diagnostics: &mut Diagnostics,
 ) {
-    // The validator checks whole files, so wrap the node in the keys that lead to it.
-    let document = key_path.iter().rfold(node.to_json(Scalar::lenient), |inner, key| json!({*key: inner}));
-    // Most values are valid, and asking only that is much faster than listing errors.
-    if is_valid(&document) {
-        return;
-    }
-    let mut checker = Checker { file_schema, root: node, root_depth: key_path.len(), wrong: Vec::new(), diagnostics };
-    for error in file_schema.validator.iter_errors(&document) {
+    let mut checker = Checker { file_schema, root: node, root_depth, wrong: Vec::new(), diagnostics };
+    for error in file_schema.validator.iter_errors(document) {
         checker.explain(&error);
     }
     for path in checker.wrong {
@@ -95,6 +108,11 @@ fn check_against(
             wrong.kind = Kind::Broken;
         }
     }
+}
+
+/// Wraps a node in the keys that lead to it, because a validator checks whole files.
+fn wrap(node: &Node, key_path: &[&str]) -> Json {
+    key_path.iter().rfold(node.to_json(Scalar::lenient), |inner, key| json!({*key: inner}))
 }
 
 struct Checker<'a> {
@@ -220,4 +238,23 @@ fn expected_types(error: &ValidationError, expected: &mut Vec<&'static str>) {
 /// Splits a JSON Pointer into its unescaped parts.
 fn split_pointer(text: &str) -> Vec<String> {
     text.split('/').skip(1).map(|part| part.replace("~1", "/").replace("~0", "~")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::manifest::scope::from_json;
+    use crate::util::diagnostic::{Source, Span};
+
+    #[test]
+    fn a_sound_part_of_a_pipeline_passes_the_compiled_validator() {
+        let span = Span::new(&Source::new("evalwright.yaml".as_ref(), ""), 0..0);
+        let is_valid = |key_path: &[&str], part: Json| {
+            CompiledPipeline::is_valid(&as_pipeline(&from_json(&part, &span), key_path))
+        };
+        assert!(is_valid(&["steps", "main", "eval"], json!({"attempts": 2})));
+        assert!(is_valid(&["steps", "bar", "gate"], json!({"of": "main", "threshold": {"min": 0.5}})));
+        assert!(is_valid(&["datasets", "all"], json!({"path": "tasks"})));
+        assert!(!is_valid(&["steps", "main", "eval"], json!({"attempts": "many"})));
+    }
 }

@@ -20,7 +20,7 @@ use crate::model::secret::Guessed;
 use crate::score::Rubrics;
 use crate::trial::spec::TrialSpec;
 use crate::util::diagnostic::{Diagnostic, Span};
-use crate::util::git::Checkout;
+use crate::util::git::LazyCheckout;
 
 /// How many trials run at once in a sandbox whose entry sets no `concurrency`.
 pub const DEFAULT_CONCURRENCY: u32 = 4;
@@ -29,7 +29,7 @@ pub struct Plan {
     pub name: String,
     /// The canonical path of the pipeline file.
     pub path: PathBuf,
-    pub checkout: Checkout,
+    pub checkout: LazyCheckout,
     /// The steps, in the file's order. An edge leads from a step to a step that needs it.
     pub graph: DiGraph<Step, ()>,
     /// The host variables to treat as secret.

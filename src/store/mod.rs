@@ -29,6 +29,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use rustix::fs::{Dir, Mode, OFlags};
+use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -219,14 +221,20 @@ fn write_atomically(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result
 
 /// Returns the names in a folder, except hidden names. A missing folder counts as empty.
 fn list(folder: &Path) -> Result<Vec<String>, Error> {
-    let entries = match folder.read_dir() {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-            return Ok(Vec::new());
-        }
-        entries => entries.map_err(failed("list", folder))?,
+    // The standard library's listing makes one more call and a 32 kB buffer, and a cached run lists a folder per trial.
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let unlisted = |error: Errno| failed("list", folder)(error.into());
+    let entries = match rustix::fs::open(folder, flags, Mode::empty()).and_then(Dir::new) {
+        Err(Errno::NOENT | Errno::NOTDIR) => return Ok(Vec::new()),
+        entries => entries.map_err(unlisted)?,
     };
-    let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-    let mut names: Vec<String> = names.collect::<io::Result<_>>().map_err(failed("list", folder))?;
-    names.retain(|name| !name.starts_with('.'));
+    let mut names = Vec::new();
+    for entry in entries {
+        let entry = entry.map_err(unlisted)?;
+        let name = entry.file_name().to_string_lossy();
+        if !name.starts_with('.') {
+            names.push(name.into_owned());
+        }
+    }
     Ok(names)
 }

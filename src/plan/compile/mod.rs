@@ -29,6 +29,7 @@ mod written_rubric;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::LazyLock;
 
 use petgraph::graph::DiGraph;
 
@@ -40,6 +41,7 @@ use crate::dataset::Loader;
 use crate::lockfile::Lock;
 use crate::manifest::Manifest;
 use crate::manifest::node::{Kind, Node, Scalar};
+use crate::model::tree::Depth;
 use crate::util::diagnostic::{Diagnostic, Diagnostics};
 use crate::util::git;
 use compiler::Compiler;
@@ -61,6 +63,10 @@ pub fn compile(
 
     // Read the pipeline, and find which step needs which.
     let manifest = Manifest::load(request.pipeline, request.vars, checkout, diagnostics)?;
+    if loader.depth != Depth::Names {
+        // The commit is read before the tasks are, since fetching them may take minutes.
+        LazyLock::force(&manifest.checkout);
+    }
     let outline = Outline::new(&manifest, request.steps, diagnostics);
     let mut entries = Entries::new(&manifest, request, loader, lock, diagnostics);
     let budget_usd = request.budget_usd.or(manifest.budget_usd);

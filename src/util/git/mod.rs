@@ -4,6 +4,7 @@ mod ci;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::{Arc, LazyLock};
 
 use ci::{Build, BuildKind};
 use serde::{Deserialize, Serialize};
@@ -41,7 +42,15 @@ pub struct Checkout {
     default_branch: Option<String>,
 }
 
+/// A checkout that is inspected when it is first read.
+pub type LazyCheckout = Arc<LazyLock<Checkout, Box<dyn FnOnce() -> Checkout + Send>>>;
+
 impl Checkout {
+    /// Works like [`Self::of`], but starts git only if the result is read.
+    pub fn lazily(folder: PathBuf) -> LazyCheckout {
+        Arc::new(LazyLock::new(Box::new(move || Self::of(&folder))))
+    }
+
     /// Inspects the checkout that holds `folder`, which must be an absolute path.
     pub fn of(folder: &Path) -> Self {
         let root = root(folder);
