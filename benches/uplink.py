@@ -79,7 +79,11 @@ class Uplink:
     def accept(self, listener: socket.socket, port: int) -> None:
         while True:
             client = listener.accept()[0]
-            server = in_network(self.far, lambda: socket.create_connection(("127.0.0.1", port)))
+            try:
+                server = in_network(self.far, lambda: socket.create_connection(("127.0.0.1", port)))
+            except OSError:
+                client.close()
+                continue
             for source, target, is_limited in ((client, server, True), (server, client, False)):
                 target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 threading.Thread(target=self.copy, args=(source, target, is_limited), daemon=True).start()

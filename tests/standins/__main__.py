@@ -106,7 +106,7 @@ def main():
     tempfile.tempdir = str(scratch)
     replies, sys.stdout = sys.stdout, sys.stderr
     with registry.serve(cache / "registry", options.registry_port, scratch):
-        service = Service(cache, scratch, compiled_daemon(cache))
+        service = Service(cache, scratch, compiled_daemon(cache), on_disk=bool(options.on_disk))
         asyncio.new_event_loop().run_until_complete(serve(options.provider, service, replies))
     # Exit at once, so that asyncio prints no warnings about requests that are still open.
     os._exit(0)

@@ -16,7 +16,8 @@ from .network import Allowlist, Internet
 class Service:
     key = "standin-key-0123456789abcdef"
 
-    def __init__(self, cache, scratch, daemon):
+    def __init__(self, cache, scratch, daemon, on_disk):
+        self.on_disk = on_disk
         self.cache, self.scratch, self.daemon = cache, scratch, daemon
         self.empty, self.mount_point = scratch / "empty", scratch / "mount"
         self.empty.mkdir()
@@ -46,7 +47,8 @@ class Service:
         self.machines[machine.id] = machine
         self.counts["created"] += 1
         self.counts["most_at_once"] = max(self.counts["most_at_once"], live + 1)
-        await machine.boot()
+        # Files on disk stay until the stand-in's folder is removed.
+        await machine.boot(keep_in=self.files.new_folder() if self.on_disk else None)
         machine.renew(lifetime)
         if entrypoint and image.entrypoint:
             await machine.start(image.entrypoint + image.cmd, env=image.env, cwd=image.workdir, user=image.user)
