@@ -140,6 +140,8 @@ impl Run {
         if invocation.command.keeps_sandboxes {
             output::stderr(&crate::report::kept::text(&run, &rows, store));
         }
+        // The process is about to end, which frees a large run's rows much faster than dropping each of them.
+        std::mem::forget(rows);
         Ok(if exit == Exit::Passed && !all_written { Exit::Incomplete } else { exit })
     }
 }

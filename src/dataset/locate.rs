@@ -15,6 +15,8 @@ pub struct TaskFolder {
     pub name: String,
     /// The folder's path, which may be a link.
     pub path: PathBuf,
+    /// Whether `path` is known to be canonical. Resolving a path takes a call for each of its parts.
+    pub is_canonical: bool,
     pub origin: Option<Origin>,
 }
 
@@ -45,17 +47,20 @@ pub fn locate(path: &Path) -> Result<Vec<TaskFolder>, Diagnostic> {
         let error = Diagnostic::error(format!("`{}` is a file, not a folder of tasks", text::path(&path)));
         return Err(error.in_file(&path).hint("to make tasks from a table, give it to a pipeline's dataset as `rows`"));
     }
-    let folders = task_folders(&path).map_err(unreadable)?;
+    let folders = search(&path).map_err(unreadable)?;
     if folders.is_empty() {
         let error = Diagnostic::error(format!("`{}` holds no task", text::path(&path))).in_file(&path);
         return Err(error
             .of_missing_file()
             .hint("a dataset is a folder with a `task.toml`, or a folder of such folders"));
     }
-    Ok(folders
-        .into_iter()
-        .map(|folder| TaskFolder { name: name_in(&path, &folder), path: folder, origin: None })
-        .collect())
+    let located = |Found { folder, is_through_link }| TaskFolder {
+        name: name_in(&path, &folder),
+        path: folder,
+        is_canonical: !is_through_link,
+        origin: None,
+    };
+    Ok(folders.into_iter().map(located).collect())
 }
 
 pub fn folder_name(path: &Path) -> String {
@@ -72,10 +77,20 @@ pub fn name_in(dataset: &Path, task: &Path) -> String {
 
 /// Returns `path` if it is a task, and otherwise all the task folders below it, at any depth.
 pub fn task_folders(path: &Path) -> io::Result<Vec<PathBuf>> {
+    Ok(search(path)?.into_iter().map(|found| found.folder).collect())
+}
+
+struct Found {
+    folder: PathBuf,
+    /// Whether the search followed a link on its way to the folder.
+    is_through_link: bool,
+}
+
+fn search(path: &Path) -> io::Result<Vec<Found>> {
     // Fail with the system's own error if the path is not a readable folder.
     path.read_dir()?;
     let mut found = Vec::new();
-    find_tasks(path, &mut Vec::new(), &mut found)?;
+    find_tasks(path, false, &mut Vec::new(), &mut found)?;
     Ok(found)
 }
 
@@ -97,9 +112,14 @@ fn is_task(folder: &Path, depth: usize) -> bool {
 
 /// Adds the tasks at or below `folder` to `found`, in order of name. A task's own folder is never listed, which saves
 /// time in a large dataset. `ancestors` holds the canonical paths of the folders being searched.
-fn find_tasks(folder: &Path, ancestors: &mut Vec<PathBuf>, found: &mut Vec<PathBuf>) -> io::Result<()> {
+fn find_tasks(
+    folder: &Path,
+    is_through_link: bool,
+    ancestors: &mut Vec<PathBuf>,
+    found: &mut Vec<Found>,
+) -> io::Result<()> {
     if is_task(folder, ancestors.len()) {
-        found.push(folder.to_owned());
+        found.push(Found { folder: folder.to_owned(), is_through_link });
         return Ok(());
     }
     let name = folder_name(folder);
@@ -119,7 +139,7 @@ fn find_tasks(folder: &Path, ancestors: &mut Vec<PathBuf>, found: &mut Vec<PathB
     for child in children {
         let kind = child.file_type()?;
         if kind.is_dir() || (kind.is_symlink() && child.path().is_dir()) {
-            find_tasks(&child.path(), ancestors, found)?;
+            find_tasks(&child.path(), is_through_link || kind.is_symlink(), ancestors, found)?;
         }
     }
     ancestors.pop();

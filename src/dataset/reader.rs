@@ -27,7 +27,8 @@ pub struct Candidate {
 
 impl Candidate {
     pub fn read(located: TaskFolder) -> Self {
-        let dir = located.path.canonicalize().unwrap_or_else(|_| located.path.clone());
+        let resolved = if located.is_canonical { None } else { located.path.canonicalize().ok() };
+        let dir = resolved.unwrap_or_else(|| located.path.clone());
         let mut diagnostics = Diagnostics::default();
         let links_checked =
             located.origin.as_ref().map_or(Ok(()), |origin| check_links(&located.name, &dir, &origin.root));
@@ -46,7 +47,7 @@ impl Candidate {
                 config.metadata.entry(name).or_insert(value);
             }
         }
-        let located = TaskFolder { name: id.to_owned(), path: dir.join(id), origin: None };
+        let located = TaskFolder { name: id.to_owned(), path: dir.join(id), is_canonical: false, origin: None };
         Self { located, dir: dir.to_owned(), config, diagnostics }
     }
 

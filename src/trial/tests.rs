@@ -22,7 +22,7 @@ fn spec(folder: &Path) -> TrialSpec {
     {
         fs::write(folder.join(file), text).unwrap();
     }
-    let located = TaskFolder { name: "task".into(), path: folder.to_owned(), origin: None };
+    let located = TaskFolder { name: "task".into(), path: folder.to_owned(), is_canonical: false, origin: None };
     let task = Loader::new(Depth::Content).load(vec![located], &Filter::default(), &mut Default::default()).remove(0);
     let requirements = SandboxRequirements::of(ImageSource::Ready("image".into()), Duration::from_secs(60));
     let step = ResolvedTaskStep {

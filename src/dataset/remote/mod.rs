@@ -161,7 +161,12 @@ fn tasks_in(root: &Path, path: &str, part: &GitPin) -> Result<Vec<TaskFolder>, D
         };
         let is_nested = name.contains('/');
         let id = TaskId::Git { git_url: part.url.clone(), git_commit_id: part.commit.clone(), path };
-        TaskFolder { name, path: folder, origin: Some(Origin { root: root.to_owned(), id, is_nested }) }
+        TaskFolder {
+            name,
+            path: folder,
+            is_canonical: false,
+            origin: Some(Origin { root: root.to_owned(), id, is_nested }),
+        }
     };
     Ok(folders.into_iter().map(locate).collect())
 }

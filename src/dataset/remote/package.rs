@@ -146,6 +146,7 @@ impl Fetcher {
         Ok(TaskFolder {
             name: full_name.to_owned(),
             path: root.clone(),
+            is_canonical: false,
             origin: Some(Origin { root, id, is_nested: false }),
         })
     }

@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::util::flag_values::{amount, name_and_value};
 
-/// The flags of `harbor run` that also apply to a pipeline file.
+// The flags of `harbor run` that also apply to a pipeline file.
 #[derive(Args)]
 pub struct TaskPatterns {
     /// Select only the tasks whose names match; may be repeated. With a pipeline, the run is partial: it has no

@@ -74,7 +74,7 @@ impl<'a> Walk<'a> {
             && let Some(name) = path.file_name()
         {
             walk.root = parent.to_owned();
-            walk.entry(path, name.to_string_lossy().into_owned())?;
+            walk.entry(path, name.to_string_lossy().into_owned(), path.symlink_metadata())?;
         } else {
             if matches!(rules, Rules::Context) {
                 walk.docker = Dockerignore::read(path)?;
@@ -121,7 +121,7 @@ impl<'a> Walk<'a> {
             if may_be_stray && !checkout::is_tracked(&real.join(&name)) {
                 has_strays = true;
             } else if !self.is_ignored(&child_path, &name) && !secret::is_env_file(&real.join(&name)) {
-                self.entry(&child_path, relative)?;
+                self.entry(&child_path, relative, child.metadata())?;
             }
         }
         self.ancestors.pop();
@@ -141,8 +141,9 @@ impl<'a> Walk<'a> {
         is_metadata || self.ignore_file() == Some(name) || innermost_match.is_some_and(|found| found.is_ignore())
     }
 
-    fn entry(&mut self, path: &Path, relative: String) -> Result<(), TreeError> {
-        let mut metadata = path.symlink_metadata().map_err(TreeError::unreadable(path))?;
+    /// Lists one entry. If it is a link, `metadata` is the link's own.
+    fn entry(&mut self, path: &Path, relative: String, metadata: std::io::Result<Metadata>) -> Result<(), TreeError> {
+        let mut metadata = metadata.map_err(TreeError::unreadable(path))?;
         if let Some(docker) = self.docker.as_ref().filter(|docker| docker.excludes(&relative)) {
             // A later `!pattern` can bring back a file below an excluded folder.
             if metadata.is_dir() && docker.has_exceptions() {
