@@ -147,12 +147,19 @@ impl Scoring {
             Check::Tool(wanted) => return Ok(wanted.check(subject.reported_trajectories()?, subject.secrets)),
             Check::Command(command, scale) => {
                 let key = *key.insert(command.key(*scale, subject));
-                // The room comes before the answer's lock, which a trial that holds the machine may be waiting for.
-                let _room = self.room_to_produce(&key).await?;
-                let run = command.run(*scale, subject, self.backend.as_deref(), &self.context);
                 // A trial of `chat` may be shared, but a command's result on `local` still depends on this machine.
                 let ran_on_host = self.spec.agent.is_chat() && self.spec.sandbox.kind() == "local";
-                (self.cached_answer(key, self.spec.is_private || ran_on_host, is_new, run).await?, scale)
+                let answer = match self.context.store.answer(&key)? {
+                    Some(stored) => stored,
+                    None => {
+                        // The machine is reserved before the answer is locked. Otherwise a trial that holds the machine
+                        // could wait for that lock for ever.
+                        let _reserved = self.reserve_machine().await;
+                        let run = command.run(*scale, subject, self.backend.as_deref(), &self.context);
+                        self.cached_answer(key, self.spec.is_private || ran_on_host, is_new, run).await?
+                    }
+                };
+                (answer, scale)
             }
             Check::Question(question, scale) => {
                 let request = question.request(*scale, subject)?;
@@ -171,13 +178,10 @@ impl Scoring {
         Ok(Finding { value, reasoning: answer.reasoning, cost_usd: answer.cost_usd })
     }
 
-    /// Waits for a share of the machine, unless no command will be run for `key`.
-    async fn room_to_produce(&self, key: &Digest) -> Result<Option<Reserved>, CriterionError> {
-        let (Some(room), Some(backend)) = (&self.room, &self.backend) else { return Ok(None) };
-        if !self.may_spend || self.context.store.answer(key)?.is_some() {
-            return Ok(None);
-        }
-        Ok(room.reserve(backend.as_ref(), &self.spec).await)
+    /// Waits for a share of the machine, unless the trial still has one or the run may start no command.
+    async fn reserve_machine(&self) -> Option<Reserved> {
+        let room = self.room.as_ref().filter(|_| self.may_spend)?;
+        room.reserve(self.backend.as_deref()?, &self.spec).await
     }
 
     /// Returns the stored answer for `key`, or else awaits `produce` and stores its result. The key is locked in the
