@@ -112,8 +112,8 @@ impl Cli {
     }
 }
 
-// Deferring describes only the chosen command's flags, which shortens every start. A struct of flags must then have no
-// doc comment, because it would replace the description of the command.
+// With `defer`, clap builds only the chosen command's flags, which shortens every start. A struct of flags must then have
+// no doc comment, because that comment would replace the command's description.
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {

@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::sandbox::{Backend, Machine};
 use crate::trial::spec::TrialSpec;
 
-/// The share is free again when this is dropped.
+/// A reserved share of a machine, which is free again when this value is dropped.
 pub type Reserved = oneshot::Sender<()>;
 
 pub struct RoomRequest {

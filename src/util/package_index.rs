@@ -22,7 +22,7 @@ pub struct WheelFile {
 
 /// Returns the newest release that meets a requirement such as `name<=0.2.100`, or `None` if that release has no wheel.
 pub fn find_release(requirement: &str) -> Result<Option<Release>, String> {
-    // Without `--python`, `uv` would try to download that version of Python for each lookup.
+    // Without `--python`, `uv` would try to download the version that `PYTHON` names, for each lookup.
     let arguments = ["pip", "compile", "-", "--no-deps", "--universal", "--format=pylock.toml", PYTHON, "--python=any"];
     let text = tool::run(&mut tool::uv(&arguments), requirement)?;
     let lock = DeTable::parse(&text).map_err(|error| format!("`uv` gave no lock: {error}"))?;

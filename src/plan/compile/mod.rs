@@ -28,8 +28,7 @@ mod written_rubric;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use petgraph::graph::DiGraph;
 

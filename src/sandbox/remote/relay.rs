@@ -13,7 +13,7 @@ pub const PIECE: u64 = 8 << 20;
 
 /// The programs that the script needs in an image.
 const TOOLS: &str = "bash base64 cat head mv rm setsid sleep tail tar";
-/// The programs that can decompress gzip, each with its command. An image whose packages are few may have only Python.
+/// The programs that can decompress gzip, each with its command. A minimal image may have Python but no `gzip`.
 const GUNZIP_COMMANDS: [(&str, &str); 2] = [("gzip", "gzip -d"), ("python3", "python3 -I -m gzip -d")];
 
 /// Returns a command that creates [`FOLDER`] and prints the missing tools, for [`ToolCheck`] to read.

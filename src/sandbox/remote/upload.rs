@@ -46,7 +46,8 @@ fn weight(bytes: u64) -> u32 {
     (bytes >> 20).clamp(LIGHTEST_MB.into(), HEAVIEST_MB.into()) as u32
 }
 
-/// Uploads a bundle and unpacks it into `folder`. It is sent uncompressed to a sandbox that has no `gunzip` command.
+/// Uploads a bundle and unpacks it into `folder`. `gunzip` is the sandbox's command for decompressing, and without
+/// one the bundle is sent uncompressed.
 pub async fn upload(
     provider: &RetryingProvider,
     sandbox: &RemoteSandbox,
